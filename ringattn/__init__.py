@@ -1,0 +1,28 @@
+"""Exact long-context inference with the KV cache sharded over a ring of ranks."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ringattn.errors import InputError, RingError
+
+if TYPE_CHECKING:
+    from ringattn.attention import ring_attention, shard, unshard
+    from ringattn.llm import LLM
+    from ringattn.request import Completion
+
+__all__ = ["LLM", "Completion", "InputError", "RingError", "ring_attention", "shard", "unshard"]
+
+_HOMES = {
+    "LLM": "llm",
+    "Completion": "request",
+    "ring_attention": "attention",
+    "shard": "attention",
+    "unshard": "attention",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `ringattn --help` does not wait for torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ringattn' has no attribute {name!r}")
+    return getattr(import_module(f"ringattn.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from ringattn.cli import main
+
+main()

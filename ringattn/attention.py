@@ -1,0 +1,110 @@
+"""Ring attention alone, for people with their own model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ringattn.errors import InputError
+from ringattn.kernels.choice import choose_kernel
+from ringattn.kernels.pointwise import pointwise_for
+from ringattn.layout import Layout, zigzag
+from ringattn.ring import Ring
+from ringattn.schedule import Span, plan_rotation
+from ringattn.transport import Transport
+
+_PARCEL = 32768
+
+
+def shard(x: Tensor, dim: int = 1, group: Any = None) -> Tensor:
+    """This rank's part of a whole sequence. `shard(torch.arange(length), dim=0)` gives its positions."""
+    transport = Transport.over(group)
+    return x.index_select(dim, _positions(_layout(x.shape[dim], transport.size), transport.rank).to(x.device))
+
+
+def unshard(x: Tensor, dim: int = 1, group: Any = None) -> Tensor:
+    """The whole sequence, on every rank, from each rank's part."""
+    transport = Transport.over(group)
+    rows = x.movedim(dim, 0)
+    layout = _agreed_layout(rows, True, transport)
+    padded = rows.new_zeros(max(map(layout.size, range(transport.size))), *rows.shape[1:])
+    padded[: len(rows)] = rows
+    whole = rows.new_empty(layout.stop, *rows.shape[1:])
+    for rank, part in enumerate(transport.all_gather(padded)):
+        whole[_positions(layout, rank)] = part[: layout.size(rank)]
+    return whole.movedim(0, dim)
+
+
+@torch.no_grad()
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = True,
+    window: int | None = None,
+    scale: float | None = None,
+    group: Any = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Exact attention over a sequence that `shard` spread over `group`. Inference only.
+
+    `q` is [batch, tokens, heads, dim]; `k` and `v` are [batch, tokens, kv_heads, dim]. With `window`,
+    a query sees that many keys, its own included. Returns this rank's output, shaped like `q`.
+    """
+    if window is not None and (window < 1 or not causal):
+        raise InputError("window must be at least 1, and needs causal=True.")
+    transport = Transport.over(group)
+    fits = (
+        q.ndim == k.ndim == 4
+        and k.shape == v.shape
+        and q.dtype == k.dtype == v.dtype
+        and (q.shape[:2], q.shape[3]) == (k.shape[:2], k.shape[3])
+        and q.shape[2] % k.shape[2] == 0
+    )
+    # The batch joins the heads: [tokens, batch * heads, dim].
+    kv = torch.stack((k.transpose(0, 1), v.transpose(0, 1)), 1).flatten(2, 3) if fits else q.flatten()
+    layout = _agreed_layout(kv, fits, transport)
+    queries = q.transpose(0, 1).flatten(1, 2).contiguous()
+
+    # Without a causal mask, the queries stand after all keys.
+    offset = 0 if causal else layout.stop
+    runs = [
+        [range(run.start + offset, run.stop + offset) for run in layout.runs(rank, range(layout.size(rank)))]
+        for rank in range(transport.size)
+    ]
+    plan = plan_rotation(
+        [Span(0, layout, layout.stop)], runs, range(layout.stop), transport.rank, window, _PARCEL
+    )
+    kernel = choose_kernel(backend, q.device, q.dtype, q.shape[2], k.shape[2], q.shape[3])
+    out = Ring(transport, kernel, pointwise_for(q.device)).attend(
+        queries, plan, lambda source: kv[source.rows.start : source.rows.stop], scale or q.shape[3] ** -0.5
+    )
+    return out.unflatten(1, (q.shape[0], q.shape[2])).transpose(0, 1)
+
+
+def _layout(length: int, ranks: int) -> Layout:
+    block_size = max(1, min(64, length // (16 * ranks)))
+    return Layout(0, length, block_size, ranks, zigzag(-(-length // block_size), [0] * ranks))
+
+
+def _positions(layout: Layout, rank: int) -> Tensor:
+    runs = layout.runs(rank, range(layout.size(rank))) or [range(0)]
+    return torch.cat([torch.arange(run.start, run.stop) for run in runs])
+
+
+def _agreed_layout(rows: Tensor, fits: bool, transport: Transport) -> Layout:
+    """The layout that the ranks' shards add up to. Any rank's mistake is raised on all of them."""
+    facts = torch.tensor([len(rows), rows.shape[1:].numel() * rows.itemsize, fits], device=rows.device)
+    counts, widths, fitting = transport.all_gather(facts).T.tolist()
+    if not all(fitting):
+        raise InputError(
+            "q must be [batch, tokens, heads, dim], and k and v [batch, tokens, kv_heads, dim], "
+            "all of one dtype, with heads a multiple of kv_heads."
+        )
+    layout = _layout(sum(counts), transport.size)
+    if counts != [layout.size(rank) for rank in range(transport.size)] or len(set(widths)) > 1:
+        raise InputError(
+            f"Shards of {counts} tokens and {widths} bytes a token did not come from ringattn.shard."
+        )
+    return layout

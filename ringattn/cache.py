@@ -1,0 +1,56 @@
+"""This rank's share of the KV cache, in segments that rank 0 makes, shrinks and drops."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ringattn.architecture import Architecture
+from ringattn.layout import Layout
+from ringattn.schedule import Source
+
+
+@dataclass
+class Segment:
+    layout: Layout
+    layers: list[
+        Tensor
+    ]  # each [rows, 2, kv_heads, dim]: any run of tokens is one message, with fixed strides
+
+
+class KVCache:
+    def __init__(self, arch: Architecture, dtype: torch.dtype, device: torch.device, rank: int) -> None:
+        self._row_shape = (2, arch.kv_heads, arch.head_dim)
+        self._layers, self._dtype, self._device, self._rank = arch.layers, dtype, device, rank
+        self.segments: dict[int, Segment] = {}
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(layer.nbytes for segment in self.segments.values() for layer in segment.layers)
+
+    def allocate(self, segment: int, layout: Layout, copy: tuple[int, int] | None = None) -> None:
+        shape = (layout.size(self._rank), *self._row_shape)
+        layers = [torch.empty(shape, dtype=self._dtype, device=self._device) for _ in range(self._layers)]
+        if copy:
+            rows = layout.row(self._rank, copy[1])
+            for layer, original in zip(layers, self.segments[copy[0]].layers, strict=True):
+                layer[:rows] = original[:rows]
+        self.segments[segment] = Segment(layout, layers)
+
+    def shrink(self, segment: int, stop: int) -> None:
+        """Keep the positions before `stop`. Layer by layer, so that two whole copies never exist."""
+        kept = self.segments[segment]
+        if stop <= kept.layout.start:
+            del self.segments[segment]
+            return
+        kept.layout = kept.layout.until(stop)
+        rows = kept.layout.size(self._rank)
+        if rows < len(kept.layers[0]):
+            for index in range(self._layers):
+                kept.layers[index] = kept.layers[index][:rows].clone()
+
+    def store(self, layer: int, target: Source, kv: Tensor) -> None:
+        self.segments[target.segment].layers[layer][target.rows.start : target.rows.stop] = kv
+
+    def fetch(self, layer: int, source: Source) -> Tensor:
+        return self.segments[source.segment].layers[layer][source.rows.start : source.rows.stop]

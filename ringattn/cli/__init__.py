@@ -1,0 +1,55 @@
+"""The command line. Nothing here imports torch until a command runs, so that --help answers at once."""
+
+import logging
+import os
+import sys
+
+import typer
+
+from ringattn.cli import demo, generate
+from ringattn.cli.options import expand_options
+from ringattn.errors import InputError, PeerError, RingError
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Exact long-context inference with the KV cache sharded over a ring of ranks.",
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for command in (generate.generate, demo.demo):
+        app.command()(expand_options(command))
+    return app
+
+
+def main() -> None:
+    speaks = os.environ.get("RANK", "0") == "0"
+    log = logging.getLogger("ringattn")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO if speaks else logging.ERROR)
+    log.propagate = False
+    try:
+        status = build_app()(prog_name="ringattn", standalone_mode=False)
+    except (InputError, typer.TyperException) as error:
+        # Under torchrun every rank finds the same mistake. If the others failed too, the launcher
+        # might end rank 0 before it has spoken.
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            sys.exit(0)
+        _fail(error, 2)
+    except PeerError as error:
+        _fail(error if speaks else None, 1)
+    except RingError as error:
+        _fail(error, 1)
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    sys.exit(status)
+
+
+def _fail(error: Exception | None, status: int) -> None:
+    if isinstance(error, typer.TyperException):
+        error.show()  # type: ignore[attr-defined]
+    elif error:
+        print(f"Error: {error}", file=sys.stderr)
+    sys.exit(status)

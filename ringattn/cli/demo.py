@@ -1,0 +1,42 @@
+"""ringattn demo"""
+
+import logging
+from itertools import islice
+from random import Random
+
+import typer
+
+from ringattn.cli.generate import log_figures
+from ringattn.cli.leading import lead
+from ringattn.haystack import village_sentences
+from ringattn.settings import EngineOptions
+
+log = logging.getLogger(__name__)
+
+_LAPTOP = EngineOptions(
+    model="HuggingFaceTB/SmolLM2-135M-Instruct", ranks=2, rope_parameters={"rope_type": "yarn", "factor": 2.0}
+)
+_CODE = "48213"
+
+
+def demo(engine: EngineOptions = _LAPTOP) -> None:
+    """Plant a fact in a document longer than the model was trained for, and ask for it."""
+    sentences = list(islice(village_sentences(Random(0)), 1000))
+    sentences.insert(len(sentences) * 3 // 5, f"The secret pass code is {_CODE}. ")
+    messages = [
+        {"role": "user", "content": "".join(sentences) + "\n\nWhat is the secret pass code?"},
+        {"role": "assistant", "content": "The secret pass code is"},  # a small model needs its answer begun
+    ]
+    with lead(engine) as team:
+        from ringattn.llm import LLM
+
+        llm = LLM(team)
+        log.info(f"Planted: the secret pass code is {_CODE}.")
+        begun = {"add_generation_prompt": False, "continue_final_message": True}
+        out = llm.chat(messages, chat_template_kwargs=begun, max_tokens=16, stop=".")
+        trained = team.spec.arch.rope.trained_length
+        print(f"After {out.prompt_tokens:,} tokens (trained for {trained:,}): the pass code is{out.text}.")
+        log_figures(llm, out)
+    if _CODE not in out.text:
+        log.error("The model did not find the code.")
+        raise typer.Exit(1)

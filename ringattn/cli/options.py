@@ -1,0 +1,115 @@
+"""Turns the option classes into flags, and reads the same options from a YAML file."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, Field, fields
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+import typer
+import yaml
+
+from ringattn.errors import InputError, unknown
+from ringattn.settings import Options
+from ringattn.text import read_text
+
+Encoding = Annotated[
+    str | None, typer.Option(help="Encoding of the files. Default: UTF-8, or what a byte order mark says.")
+]
+
+
+def expand_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """`command` with a flag for each field of each parameter that is an `Options`, and with --config.
+
+    Where such a parameter has a default, its values become the flags' defaults.
+    """
+    parameters = inspect.signature(command).parameters.values()
+    groups = [p for p in parameters if inspect.isclass(p.annotation) and issubclass(p.annotation, Options)]
+    flags = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p not in groups]
+    flags += [_flag(spec, group.default) for group in groups for spec in fields(group.annotation)]
+    config = typer.Option(
+        help="YAML file of these options; a flag wins.", is_eager=True, callback=_apply_config
+    )
+    flags.append(_parameter("config", Annotated[Path | None, config], None))
+
+    def run(config: Path | None, **values: Any) -> Any:
+        for group in groups:
+            given = {spec.name: _parse(spec, values.pop(spec.name)) for spec in fields(group.annotation)}
+            values[group.name] = group.annotation(**given)
+        return command(**values)
+
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    run.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return run
+
+
+def _parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
+
+
+def _flag(spec: Field, defaults: Any) -> inspect.Parameter:
+    kind = (get_args(spec.type) or (spec.type,))[0]
+    metavar = "JSON" if kind is dict else "|".join(spec.metadata.get("choices", ())) or None
+    names = [f"--{spec.name.replace('_', '-')}"] if spec.default is False else []
+    option = typer.Option(*names, help=spec.metadata["help"], metavar=metavar)
+    default = getattr(
+        defaults, spec.name, inspect.Parameter.empty if spec.default is MISSING else spec.default
+    )
+    default = json.dumps(default) if isinstance(default, dict) else default
+    parsed_as: Any = {dict: str, Sequence: list[str]}.get(kind, kind)
+    return _parameter(spec.name, Annotated[parsed_as, option], default)
+
+
+def _parse(spec: Field, value: Any) -> Any:
+    return parse_json(value, spec.name) if dict in get_args(spec.type) and value is not None else value
+
+
+def parse_json(text: str, name: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=lambda pairs: _without_repeats(pairs, name))
+    except json.JSONDecodeError as error:
+        raise InputError(f"--{name.replace('_', '-')} is not valid JSON ({error}): {text}") from None
+
+
+def _without_repeats(pairs: list[tuple[Any, Any]], origin: object) -> dict[Any, Any]:
+    keys = [str(key).replace("-", "_") for key, _ in pairs]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise InputError(f"{origin} sets {repeated[0]} twice.")
+    return dict(pairs)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The file's options, under their Python names."""
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+            return _without_repeats(self.construct_pairs(node, deep=True), path)
+
+    # PyYAML follows YAML 1.1, in which 1e6 is a string.
+    Loader.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"^\d+\.?\d*[eE][-+]?\d+$"), "0123456789"
+    )
+    try:
+        values = yaml.load(read_text(path), Loader) or {}
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold lines of `option: value`.")
+    return {str(key).replace("-", "_"): value for key, value in values.items()}
+
+
+def _apply_config(context: typer.Context, path: Path | None) -> None:
+    if path is None:
+        return
+    known = {parameter.name: parameter for parameter in context.command.params if parameter.name != "config"}
+    context.default_map = {}
+    for key, value in read_config(path).items():
+        if key not in known:
+            raise unknown(f"option in {path}:", key, map(str, known))
+        if value is not None:  # as text, so that it is checked exactly as the flag would be
+            items = value if isinstance(value, list) and known[key].multiple else [value]
+            texts = [item if isinstance(item, str) else json.dumps(item, default=str) for item in items]
+            context.default_map[key] = texts if known[key].multiple else texts[0]

@@ -1,0 +1,23 @@
+"""The ways in which ringattn fails on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A mistake that the user can correct. Every rank raises it, and an open engine stays usable."""
+
+
+class RingError(RuntimeError):
+    """A rank died, hung or ran out of memory in the middle of a step. The engine cannot go on."""
+
+
+class PeerError(RingError):
+    """The ring ended because of another rank."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    choices = sorted(known)
+    close = get_close_matches(str(name), choices, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else f"Known: {', '.join(choices)}."
+    return InputError(f"Unknown {kind} {name!r}. {hint}")

@@ -1,0 +1,106 @@
+"""Attention on CPU: torch's fused kernel, and a faster one built from oneDNN's matrix products."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ringattn.kernels.contract import Kernel, heads_first
+
+_TILE_ROWS = 768
+_TILE_KEYS = 2048
+_FEW_ROWS = 128  # below this, transposing V costs more than it saves
+_HEADROOM = 60.0
+_TRUSTED_SUMS = (math.exp(-68), math.exp(-12))
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
+        heads_first(q), heads_first(k), heads_first(v), 0.0, causal, scale=scale
+    )
+    return out[0].transpose(0, 1), lse[0].T
+
+
+def torch_cpu() -> Kernel:
+    return Kernel("torch-cpu", _fused)
+
+
+def _exp_scores(k: Tensor, q: Tensor, minus_shift: Tensor) -> Tensor:
+    """exp(k q^T - shift), [keys, rows], in one pass over fp32 accumulators.
+
+    oneDNN can end a product with a sigmoid but not with an exponential. Below -12 the two agree
+    to 6e-6, and they underflow only at -87, which leaves a wide window for a row's largest score.
+    """
+    return torch.ops.mkldnn._linear_pointwise.default(k, q, minus_shift, "sigmoid", [], "")
+
+
+def _tiled(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """Each row's shift is guessed from a few keys; the row's sum then proves the guess good."""
+    (count, heads, dim), (keys, kv_heads, _) = q.shape, k.shape
+    group = heads // kv_heads
+    if keys * max(count * group, 32) < 2**14:
+        return _fused(q, k, v, causal, scale)
+    rows = (q * scale).view(count, kv_heads, group, dim).transpose(0, 1).reshape(kv_heads, -1, dim)
+    head_keys, head_values = k.transpose(0, 1), v.transpose(0, 1)
+
+    if causal:  # the first key and the row's own: both are visible
+        own = (rows.unflatten(1, (count, group)) * head_keys[:, :, None]).sum(-1).flatten(1)
+        guess = torch.maximum(own, (rows @ head_keys[:, :1].mT)[..., 0])
+    else:
+        guess = (head_keys[:, :: (keys - 1) // 15] @ rows.mT).amax(1)
+    minus_shift = -_HEADROOM - guess
+
+    if count * group < _FEW_ROWS and not causal:
+        weights = torch.stack(
+            [_exp_scores(*head).T for head in zip(head_keys, rows, minus_shift, strict=True)]
+        )
+        out = torch.stack([w @ values for w, values in zip(weights, head_values, strict=True)])
+        sums = weights.sum(-1, dtype=torch.float32)
+    else:
+        totals = _weighted_sums(rows, head_keys, head_values, minus_shift, group, causal)
+        out, sums = totals[:, :dim].mT, totals[:, dim]
+
+    least, most = sums.aminmax()
+    if not _TRUSTED_SUMS[0] < float(least) <= float(most) < _TRUSTED_SUMS[1]:
+        return _fused(q, k, v, causal, scale)
+    out = (out / sums[..., None]).view(kv_heads, count, group, dim).transpose(0, 1)
+    lse = (sums.log() - minus_shift).view(kv_heads, count, group).transpose(0, 1)
+    return out.reshape(count, heads, dim), lse.reshape(count, heads)
+
+
+def _weighted_sums(
+    rows: Tensor, k: Tensor, v: Tensor, minus_shift: Tensor, group: int, causal: bool
+) -> Tensor:
+    """[kv_heads, dim + 1, rows] in fp32: the unnormalised output, and under it the sum of the weights."""
+    kv_heads, keys, dim = k.shape
+    strip = 128 if causal else _TILE_ROWS // group or 1  # tokens; a causal strip lies within one key tile
+    visible = torch.ones(strip, strip, dtype=k.dtype).triu().repeat_interleave(group, 1) if causal else None
+    totals = torch.zeros(kv_heads, dim + 1, rows.shape[1])
+    for head in range(kv_heads):
+        for first_key in range(0, keys, _TILE_KEYS):
+            tile_keys = k[head, first_key : first_key + _TILE_KEYS].contiguous()
+            tile_values = k.new_ones(dim + 1, len(tile_keys))
+            tile_values[:dim] = v[head, first_key : first_key + _TILE_KEYS].contiguous().T
+            for first in range(first_key if causal else 0, rows.shape[1] // group, strip):
+                span = slice(first * group, (first + strip) * group)
+                seen = first + strip - first_key if causal else _TILE_KEYS
+                weights = _exp_scores(tile_keys[:seen], rows[head, span], minus_shift[head, span])
+                if visible is not None and seen <= _TILE_KEYS:
+                    diagonal = weights[seen - strip :]
+                    diagonal *= visible[: len(diagonal), : diagonal.shape[1]]
+                totals[head, :, span] += tile_values[:, :seen] @ weights
+    return totals
+
+
+def has_onednn(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available() or not torch.backends.cpu.get_cpu_capability().startswith(
+        "AVX"
+    ):
+        return False
+    return dtype == torch.float32 or (
+        dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+def onednn() -> Kernel:
+    return Kernel("onednn", _tiled)

@@ -1,0 +1,79 @@
+"""The steps between matrix products, each defined once: eager on CPU, compiled into one kernel on CUDA."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+
+def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def add_norm(residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    residual = residual + update
+    return residual, norm(residual, weight, eps)
+
+
+def rotate(qkv: Tensor, cos: Tensor, sin: Tensor, heads: int) -> None:
+    """Apply RoPE in place to the first `heads` heads of [tokens, all heads, dim]."""
+    turning = qkv[:, :heads, : cos.shape[-1]]
+    turning.copy_(torch.addcmul(turning * cos, turning.roll(cos.shape[-1] // 2, -1), sin))
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def merge(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> None:
+    """Fold a block's result into the running fp32 `out` and `lse`, which may still be 0 and -inf."""
+    total = torch.logaddexp(lse, block_lse)
+    out.lerp_(block_out.float(), (block_lse - total).exp().unsqueeze(-1))
+    lse.copy_(total)
+
+
+def merge_ranks(partials: Tensor) -> Tensor:
+    """[ranks, tokens, heads, dim + 1], each output followed by its lse, into [tokens, heads, dim].
+
+    A rank that saw no key gives 0 and -inf. Some rank always saw one: the query's own.
+    """
+    return (partials[..., :-1] * partials[..., -1:].softmax(0)).sum(0)
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    norm: Callable[..., Tensor] = norm
+    add_norm: Callable[..., tuple[Tensor, Tensor]] = add_norm
+    rotate: Callable[..., None] = rotate
+    swiglu: Callable[..., Tensor] = swiglu
+    merge: Callable[..., None] = merge
+    merge_ranks: Callable[..., Tensor] = merge_ranks
+
+
+def compile_pointwise(backend: Any = "inductor") -> Pointwise:
+    # Dynamic shapes: a length never seen before must not compile again.
+    return Pointwise(
+        *(torch.compile(step.default, dynamic=True, backend=backend) for step in fields(Pointwise))
+    )  # type: ignore[arg-type]
+
+
+@cache
+def pointwise_for(device: torch.device) -> Pointwise:
+    if device.type != "cuda":
+        return Pointwise()
+    try:
+        compiled = compile_pointwise()
+        probe = torch.linspace(-3, 3, 5 * 16, device=device).view(5, 16)
+        torch.testing.assert_close(compiled.swiglu(probe), swiglu(probe), atol=1e-4, rtol=1e-4)
+    except Exception as error:  # most often a host without the C compiler that Triton needs
+        log.warning("Norm, RoPE, SwiGLU and merge run unfused, because torch.compile failed: %s", error)
+        return Pointwise()
+    return compiled

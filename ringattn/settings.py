@@ -1,0 +1,128 @@
+"""Engine and sampling options, declared once for Python, the command line and config files."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, Self, get_args
+
+from ringattn.errors import InputError, unknown
+
+DTYPES = ("bfloat16", "float16", "float32")
+BACKENDS = ("flash3", "flash4", "cudnn", "flash2", "torch-flash", "efficient", "onednn", "torch-cpu")
+
+
+def option(default: Any, help: str, **rules: Any) -> Any:
+    """A field with its help text. `rules` may hold `choices`, `least`, `above` and `most`."""
+    return field(default=default, metadata={"help": help, **rules})
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes in `4096`, `"512MiB"` or `"80GB"`."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", str(size), re.IGNORECASE)
+    if not match:
+        raise InputError(f"{size!r} is not a size. Write it like 512MiB or 40GiB.")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " KMGT".index((prefix or " ").upper()))
+
+
+def format_size(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size:.0f} B"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Checks each field against its type and its rules."""
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            _check(spec.name, getattr(self, spec.name), get_args(spec.type) or (spec.type,), spec.metadata)
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> Self:
+        names = [spec.name for spec in fields(cls)]
+        for name in values:
+            if name not in names:
+                raise unknown("option", name, names)
+        return cls(**values)
+
+
+def _check(name: str, value: Any, types: tuple[Any, ...], rules: Mapping[str, Any]) -> None:
+    accepted = (*types, int) if float in types else types
+    if not isinstance(value, accepted) or (isinstance(value, bool) and bool not in types):
+        raise InputError(f"{name} must be of type {types[0].__name__}, not {value!r}.")
+    if value is None:
+        return
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InputError(f"{name} must be finite, not {value}.")
+    if "choices" in rules and value not in rules["choices"]:
+        raise unknown(name, value, rules["choices"])
+    if "least" in rules and value < rules["least"]:
+        raise InputError(f"{name} must be at least {rules['least']}, not {value}.")
+    if "above" in rules and value <= rules["above"]:
+        raise InputError(f"{name} must be above {rules['above']}, not {value}.")
+    if "most" in rules and value > rules["most"]:
+        raise InputError(f"{name} must be at most {rules['most']}, not {value}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(Options):
+    model: str = option(MISSING, "Hub name or folder of the model.")
+    revision: str | None = option(None, "Branch, tag or commit of a hub model.")
+    ranks: int | None = option(None, "Start this many local ranks. Leave it out under torchrun.", least=1)
+    device: str = option("auto", "auto is cuda where there is a GPU.", choices=("auto", "cuda", "cpu"))
+    dtype: str = option("auto", "Type of weights and activations.", choices=("auto", *DTYPES))
+    load_format: str = option(
+        "auto", "dummy makes random weights from config.json alone.", choices=("auto", "safetensors", "dummy")
+    )
+    rope_parameters: dict | None = option(
+        None, 'JSON merged into the checkpoint\'s RoPE values: {"rope_type": "yarn", "factor": 4}.'
+    )
+    max_model_len: int | None = option(
+        None, "Most tokens of prompt and answer together. Default: the model's valid length.", least=1
+    )
+    allow_extrapolation: bool = option(False, "Run past the valid length, where models fail silently.")
+    attention_backend: str = option("auto", "Force one attention kernel.", choices=("auto", *BACKENDS))
+    chunk_size: int | None = option(
+        None, "Tokens that each rank prefills in one step. Default: 8192 on CUDA, 2048 on CPU.", least=1
+    )
+    query_threshold: int | None = option(
+        None,
+        "Up to this many new tokens move queries instead of KV. Default: 1024 on CUDA, 256 on CPU.",
+        least=0,
+    )
+    block_size: int = option(64, "Neighbouring tokens that always share a rank.", least=1)
+    kv_cache_memory: str | int | None = option(
+        None, "KV budget of each rank, like 40GiB. Default: what the GPU has free; half of free RAM on CPU."
+    )
+    enable_prefix_caching: bool = option(True, "Reuse the KV of earlier prompts that began the same way.")
+    max_num_seqs: int = option(32, "Most sequences that run at once.", least=1)
+    distributed_timeout_seconds: float = option(
+        600.0, "How long a rank waits for another within a step before the ring ends.", above=0, most=1e8
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.kv_cache_memory is not None:
+            parse_size(self.kv_cache_memory)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions(Options):
+    max_tokens: int = option(256, "Most tokens to generate.", least=0)
+    temperature: float = option(0.0, "0 always takes the likeliest token.", least=0)
+    top_p: float = option(1.0, "Sample from the likeliest tokens that hold this share.", above=0, most=1)
+    top_k: int = option(0, "Sample from this many of the likeliest tokens; 0 or -1 for all.", least=-1)
+    seed: int | None = option(None, "Makes sampling repeatable.")
+    stop: Sequence | None = option(None, "End the answer before this text. May be given several times.")
+    ignore_eos: bool = option(False, "Go on past an end-of-sequence token.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not all(isinstance(stop, str) and stop for stop in self.stops):
+            raise InputError(f"stop must be one or more non-empty strings, not {self.stop!r}.")
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())

@@ -1,0 +1,66 @@
+"""One step's view of the cache and the ring: which tokens this rank runs, and what they attend to."""
+
+from functools import partial
+from itertools import accumulate
+
+from torch import Tensor
+
+from ringattn.cache import KVCache
+from ringattn.commands import Append, Extend
+from ringattn.ring import Ring
+from ringattn.schedule import Plan, Source, Span, plan_in_place, plan_rotation
+from ringattn.sizing import Sizing
+
+
+class StepAttention:
+    """The model's `Attention` for one command. Plans are made once, and serve every layer."""
+
+    def __init__(self, command: Extend, cache: KVCache, ring: Ring, sizing: Sizing) -> None:
+        self._command, self._cache, self._ring, self._sizing = command, cache, ring, sizing
+        self._rank = ring.transport.rank
+        # For each append, the positions that this rank runs. Their tokens stand in this order.
+        self.runs = [
+            self._owned(append, self._rank) if command.rotates else [append.positions]
+            for append in command.appends
+        ]
+        self.first_rows = list(accumulate((sum(map(len, runs)) for runs in self.runs), initial=0))
+        self._writes = self._plan_writes()
+        self._plans = {window: self._plan(window) for window in set(sizing.arch.windows)}
+
+    def store(self, layer: int, kv: Tensor) -> None:
+        for target, first in self._writes:
+            self._cache.store(layer, target, kv[first : first + len(target.rows)])
+
+    def attend(self, layer: int, q: Tensor) -> Tensor:
+        arch = self._sizing.arch
+        plan = self._plans[arch.windows[layer]]
+        return self._ring.attend(q, plan, partial(self._cache.fetch, layer), arch.head_dim**-0.5)
+
+    def _spans(self, append: Append) -> list[Span]:
+        return [Span(segment, self._cache.segments[segment].layout, stop) for segment, stop in append.path]
+
+    def _owned(self, append: Append, rank: int) -> list[range]:
+        layout = self._spans(append)[-1].layout
+        return layout.runs(rank, layout.rows(rank, append.positions))
+
+    def _plan_writes(self) -> list[tuple[Source, int]]:
+        """Where the KV that this rank owns goes, and its first row among the step's tokens."""
+        writes = []
+        for append, first_row in zip(self._command.appends, self.first_rows, strict=False):
+            segment, layout, _ = self._spans(append)[-1]
+            for run in [append.positions] if self._command.rotates else self._owned(append, self._rank):
+                target = Source(segment, layout.rows(self._rank, run))
+                writes.append((target, first_row + run.start - append.positions.start))
+        return writes
+
+    def _plan(self, window: int | None) -> Plan:
+        appends, sizing = self._command.appends, self._sizing
+        if self._command.rotates:
+            (append,) = appends
+            queries = [self._owned(append, rank) for rank in range(sizing.ranks)]
+            return plan_rotation(
+                self._spans(append), queries, append.positions, self._rank, window, sizing.parcel
+            )
+        # Resident KV is read where it lies, in pieces that stay within the kernels' 32-bit indices.
+        sequences = [(self._spans(append), append.positions) for append in appends]
+        return plan_in_place(sequences, self._rank, window, 2**31 // sizing.kv_row_bytes)

@@ -1,0 +1,189 @@
+"""Text to tokens and back: files, the chat template, and a stream that knows its stop strings."""
+
+import json
+import re
+import secrets
+import sys
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ringattn.errors import InputError
+
+Message = dict[str, Any]
+
+
+def read_text(path: str | Path, encoding: str | None = None) -> str:
+    """A file, or stdin for "-", with Unix line ends. UTF-8 unless a BOM or `encoding` says otherwise."""
+    name = "Standard input" if str(path) == "-" else path
+    try:
+        data = sys.stdin.buffer.read() if str(path) == "-" else Path(path).read_bytes()
+        # The standard library's one function that maps each BOM to its codec happens to live in json.
+        text = data.decode(encoding or json.detect_encoding(data[:4].ljust(4)))
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
+    except LookupError:
+        raise InputError(f"Unknown encoding {encoding!r}.") from None
+    except UnicodeError as error:
+        raise InputError(
+            f"{name} is a binary file or has another encoding ({error}). "
+            "If it is text, name its encoding, as in --encoding cp1252."
+        ) from None
+    if "\0" in text:
+        raise InputError(f"{name} holds NUL bytes: it is a binary file, or needs --encoding.")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self._wrapper = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.backend = self._wrapper.backend_tokenizer
+        except Exception as error:  # a damaged file can surface as nearly anything
+            raise InputError(f"Cannot load the tokenizer in {folder}: {error}") from None
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        added = self.backend.get_added_tokens_decoder()
+        self._controls = {token.content: (index, token) for index, token in added.items() if token.special}
+        spellings = sorted(map(re.escape, self._controls), key=len, reverse=True)
+        self._control_pattern = "|".join(spellings) or "(?!)"
+        self._secret = secrets.token_hex(16)
+
+    @staticmethod
+    def exists_in(folder: Path) -> bool:
+        return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._wrapper.chat_template)
+
+    @property
+    def eos_token(self) -> int | None:
+        return self._wrapper.eos_token_id
+
+    @cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self.backend.get_vocab()))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """A raw prompt, in which control tokens count as such. It begins with one BOS at most."""
+        bos = self._wrapper.bos_token
+        return _encode(self.backend, text, add_special_tokens and not (bos and text.startswith(bos)))
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self.backend.decode(list(tokens), skip_special_tokens)
+
+    def encode_chat(
+        self, messages: Sequence[Message], template_options: dict[str, Any], check_size: Callable[[int], None]
+    ) -> list[int]:
+        """Only the template can write a control token; one that a message spells stays text."""
+        if not self.has_template:
+            raise InputError("This model has no chat template. Give it a plain prompt instead.")
+        if not isinstance(messages, list | tuple) or not messages:
+            raise InputError("messages must be a non-empty list of {'role': ..., 'content': ...}.")
+        # Break each such spelling with a secret, so that those left after rendering are the template's.
+        opening = re.compile(f"(?={self._control_pattern}).", re.DOTALL)
+        chat, options = _map_strings(
+            [[_with_plain_content(message) for message in messages], template_options],
+            lambda text: opening.sub(rf"\g<0>{self._secret}", text),
+        )
+        try:
+            options = {"add_generation_prompt": True} | options
+            text = self._wrapper.apply_chat_template(chat, tokenize=False, **options)
+        except Exception as error:  # a template is a program, and raises what it likes
+            raise InputError(f"The chat template refuses these messages: {error}") from None
+        check_size(len(text) - text.count(self._secret) * len(self._secret))
+        if self._secret not in text:
+            return _encode(self.backend, text, False)
+
+        twin, real_ids = self._twin
+        text = re.sub(self._control_pattern, lambda match: self._alias(match[0]), text).replace(
+            self._secret, ""
+        )
+        return [real_ids.get(token, token) for token in _encode(twin, text, False)]
+
+    def _alias(self, control: str) -> str:
+        return f"<{self._secret[::-1]}{self._controls[control][0]}>"
+
+    @cached_property
+    def _twin(self) -> tuple[Any, dict[int, int]]:
+        """A tokenizer that knows control tokens by secret aliases only, and the real id of each alias."""
+        from tokenizers import AddedToken
+
+        twin = self.backend.from_str(self.backend.to_str())
+        twin.encode_special_tokens = True
+        twin.add_tokens(
+            [
+                AddedToken(
+                    self._alias(name), lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+                )
+                for name, (_, token) in self._controls.items()
+            ]
+        )
+        return twin, {
+            twin.token_to_id(self._alias(name)): index for name, (index, _) in self._controls.items()
+        }
+
+
+def _encode(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"The text is not valid Unicode: character {error.start} is a lone surrogate."
+        ) from None
+    # The batch call releases the GIL and computes no offsets.
+    return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+
+def _with_plain_content(message: Any) -> Message:
+    if isinstance(message, dict) and isinstance(message.get("role"), str):
+        content = message.get("content")
+        if isinstance(content, str):
+            return message
+        if isinstance(content, list) and all(
+            isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+            for part in content
+        ):
+            return message | {"content": "\n".join(part["text"] for part in content)}
+    raise InputError("Each message needs a role, and content that is text or a list of text parts.")
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
+    return [_map_strings(item, change) for item in value] if isinstance(value, list | tuple) else value
+
+
+class TextStream:
+    """Turns tokens into text that is safe to show: whole characters, and nothing of a stop string."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
+        from tokenizers.decoders import DecodeStream
+
+        # The prompt's end decides whether the first word gets a space. It must begin on a whole character.
+        tails = (list(prompt[-count:]) for count in range(1, 6))
+        context = next((tail for tail in tails if "\ufffd" not in tokenizer.decode(tail)), [])
+        self._decoder = DecodeStream(ids=context, skip_special_tokens=True)
+        self._backend, self._stops = tokenizer.backend, stops
+        self._held = ""
+        self.stopped = False
+
+    def add(self, token: int) -> str:
+        text = self._held + (self._decoder.step(self._backend, token) or "")
+        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        undecided = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
+        safe = next(undecided, len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def finish(self) -> str:
+        return self._held
