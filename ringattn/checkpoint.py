@@ -53,7 +53,7 @@ class Checkpoint:
 
     def open_weights(self, shapes: Shapes, device: torch.device) -> TensorReader:
         """Check that the files hold exactly these tensors, before any is read."""
-        files = {}
+        files: dict[str, Any] = {}
         for path in self.weight_files():
             try:
                 file = safe_open(path, "pt", device=str(device))

@@ -187,7 +187,7 @@ class Engine:
 
     def _weights_do_not_fit(self) -> InputError:
         return InputError(
-            f"Out of memory on {self.device} while loading {format_size(self.sizing.weight_bytes)} of weights. "
+            f"Out of memory on {self.device} for {format_size(self.sizing.weight_bytes)} of weights. "
             "Free the device, or use a 16-bit --dtype or a smaller model."
         )
 

@@ -140,6 +140,8 @@ class LLM:
         _ = self.team.spec.tokenizer  # a damaged one is refused before the weights load
         self.team.load()
         self.scheduler = Scheduler(self.team)
+        if self.team.engine.device.type == "cuda":
+            self.scheduler.warm_up()
 
     def _complete(self, tokens: Callable[[], list[int]], sampling: dict[str, Any]) -> Completion:
         def complete() -> dict[str, Any]:

@@ -199,7 +199,10 @@ def _join(tiles: list[Tile], along: str) -> list[Tile]:
             index = len(joined)
             joined.append(tile)
         else:
-            joined[index] = tile._replace(**{along: range(getattr(joined[index], along).start, run.stop)})
+            whole = range(getattr(joined[index], along).start, run.stop)
+            joined[index] = (
+                Tile(whole, side, tile.mask) if along == "queries" else Tile(side, whole, tile.mask)
+            )
         if tile.mask is Mask.FULL:
             open_ends[side, run.stop] = index
     return joined

@@ -9,7 +9,7 @@ from ringattn.errors import InputError
 from ringattn.prefixes import Node, Path, PrefixTree, length
 from ringattn.request import Request
 from ringattn.rope import horizon
-from ringattn.settings import format_size
+from ringattn.settings import SamplingOptions, format_size
 from ringattn.team import Team
 
 _ANSWER_ROOM = 1024  # tokens reserved at first; a longer answer enters again, and reuses its own KV
@@ -45,6 +45,19 @@ class Scheduler:
     @property
     def in_use(self) -> list[Path]:
         return [entry.path for entry in self.running]
+
+    def warm_up(self) -> None:
+        """Runs each kind of step once, so that no request waits for a compiler or for NCCL to connect."""
+        spec, chunking = self._team.spec, self.chunking
+        block = chunking.block_size
+        # A chunk and a half gives ragged tiles, whole ones, and merges; then come a short prompt and decodes.
+        for count in (3 * chunking.chunk_tokens // 2 + 2 * block + 3, block + 1, 1):
+            count = min(count, spec.max_model_len - 3, self.tree.capacity - 3)
+            if count > 0:
+                self.submit(Request(spec, [0] * count, SamplingOptions(max_tokens=3, ignore_eos=True)))
+            while self.busy:
+                self.step()
+            self.tree.clear(self.in_use)
 
     def check_fit(self, request: Request) -> None:
         """Refuses a request that even an empty cache could not hold."""

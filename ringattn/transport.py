@@ -171,7 +171,8 @@ class Transport:
     def __init__(self, group: Any, on_host: bool) -> None:
         self._group = group
         self._on_host = on_host  # gloo: GPU tensors are staged through host memory
-        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
         self.kv_bytes_sent = 0
         self.partial_bytes_sent = 0
         self.timed = False  # on CUDA, timing a wait takes two events, so only benchmarks ask for it

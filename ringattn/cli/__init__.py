@@ -3,12 +3,15 @@
 import logging
 import os
 import sys
+from typing import Any
 
 import typer
 
 from ringattn.cli import demo, generate
 from ringattn.cli.options import expand_options
 from ringattn.errors import InputError, PeerError, RingError
+
+_UsageError: Any = typer.BadParameter.__base__  # it has no public name in every version of typer
 
 
 def build_app() -> typer.Typer:
@@ -32,7 +35,7 @@ def main() -> None:
     log.propagate = False
     try:
         status = build_app()(prog_name="ringattn", standalone_mode=False)
-    except (InputError, typer.TyperException) as error:
+    except (InputError, _UsageError) as error:
         # Under torchrun every rank finds the same mistake. If the others failed too, the launcher
         # might end rank 0 before it has spoken.
         if os.environ.get("LOCAL_RANK", "0") != "0":
@@ -48,8 +51,8 @@ def main() -> None:
 
 
 def _fail(error: Exception | None, status: int) -> None:
-    if isinstance(error, typer.TyperException):
-        error.show()  # type: ignore[attr-defined]
+    if isinstance(error, _UsageError):
+        error.show()
     elif error:
         print(f"Error: {error}", file=sys.stderr)
     sys.exit(status)

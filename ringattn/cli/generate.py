@@ -77,7 +77,5 @@ def log_figures(llm: "LLM", out: "Completion") -> None:
     reports = llm.reports()
     total = sum(report.kv_tokens for report in reports)
     for rank, report in enumerate(reports if total else ()):
-        log.info(
-            f"Rank {rank} holds the KV of {report.kv_tokens:,} tokens ({report.kv_tokens / total:.0%}, "
-            f"{format_size(report.kv_bytes)}) and sent {format_size(report.kv_bytes_sent)}"
-        )
+        share = f"{report.kv_tokens / total:.0%}, {format_size(report.kv_bytes)}"
+        log.info(f"Rank {rank} holds the KV of {report.kv_tokens:,} tokens ({share})")

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -60,9 +60,8 @@ class Pointwise:
 
 def compile_pointwise(backend: Any = "inductor") -> Pointwise:
     # Dynamic shapes: a length never seen before must not compile again.
-    return Pointwise(
-        *(torch.compile(step.default, dynamic=True, backend=backend) for step in fields(Pointwise))
-    )  # type: ignore[arg-type]
+    steps = vars(Pointwise()).values()
+    return Pointwise(*(torch.compile(step, dynamic=True, backend=backend) for step in steps))
 
 
 @cache

@@ -1,0 +1,51 @@
+import logging
+import shutil
+import sys
+
+import pytest
+import torch
+from hypothesis import settings
+from tiny import add_tokenizer, make_model
+
+from ringattn.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny model without a tokenizer."""
+    return make_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def chatty(tmp_path_factory):
+    """The same model with a tokenizer and a chat template."""
+    return add_tokenizer(make_model(tmp_path_factory.mktemp("chatty")))
+
+
+@pytest.fixture
+def editable(llama, tmp_path):
+    return shutil.copytree(llama, tmp_path / "model")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """The command line within this process, which saves starting torch: (status, stdout, stderr)."""
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["ringattn", *map(str, args)])
+        log = logging.getLogger("ringattn")
+        for name, value in (("handlers", []), ("propagate", True), ("level", log.level)):
+            monkeypatch.setattr(log, name, value)
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code or 0, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,71 @@
+"""CPU stand-ins for the CUDA kernels, each with that kernel's layout, mask alignment and empty rows."""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+
+
+def _attend(q, k, v, causal, scale, top_left, no_key_lse):
+    """[batch, heads, tokens, dim] in and out."""
+    assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
+    assert q.shape[2] and k.shape[2], "an empty operand gives undefined results"
+    k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q.float() @ k.mT * (scale or q.shape[-1] ** -0.5)
+    if causal:
+        diagonal = 0 if top_left else k.shape[2] - q.shape[2]
+        scores.masked_fill_(~torch.ones_like(scores, dtype=torch.bool).tril(diagonal), -torch.inf)
+    lse = scores.logsumexp(-1).nan_to_num(neginf=no_key_lse)
+    return (scores.softmax(-1).nan_to_num() @ v).to(q.dtype), lse
+
+
+def _tokens_first(q, k, v, causal, scale, no_key_lse):
+    assert q.dtype in (torch.float16, torch.bfloat16)
+    out, lse = _attend(*(x.transpose(1, 2) for x in (q, k, v)), causal, scale, False, no_key_lse)
+    return out.transpose(1, 2), lse
+
+
+def flash2(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, return_attn_probs=False):
+    out, lse = _tokens_first(q, k, v, causal, softmax_scale, torch.inf)
+    return (out, lse, None) if return_attn_probs else out
+
+
+def flash3(q, k, v, softmax_scale=None, causal=False, num_splits=1, return_attn_probs=False):
+    out, lse = _tokens_first(q, k, v, causal, softmax_scale, -torch.inf)
+    return (out, lse) if return_attn_probs else out
+
+
+def flash4(q, k, v, qv=None, softmax_scale=None, causal=False, return_lse=False):
+    assert qv is None
+    out, lse = _tokens_first(q, k, v, causal, softmax_scale, -torch.inf)
+    return out, lse if return_lse else None
+
+
+def aten_flash(q, k, v, dropout_p=0.0, is_causal=False, return_debug_mask=False, *, scale=None):
+    assert q.dtype in (torch.float16, torch.bfloat16)
+    return *_attend(q, k, v, is_causal, scale, False, torch.inf), None
+
+
+def aten_cudnn(q, k, v, bias, wants_lse, dropout_p=0.0, is_causal=False, debug_mask=False, *, scale=None):
+    assert k.shape[2] > 1 and wants_lse
+    out, lse = _attend(q, k, v, is_causal, scale, True, torch.nan)
+    return out, lse[..., None], None
+
+
+def aten_efficient(q, k, v, bias, wants_lse, dropout_p=0.0, is_causal=False, *, scale=None):
+    assert q.shape[1] == k.shape[1] and wants_lse, "it knows no grouped heads"
+    out, lse = _attend(q, k, v, is_causal, scale, True, torch.nan)
+    return out, F.pad(lse, (0, -q.shape[2] % 32), value=torch.nan), None
+
+
+def install(monkeypatch):
+    for module, function in (
+        ("flash_attn", flash2),
+        ("flash_attn_interface", flash3),
+        ("flash_attn.cute", flash4),
+    ):
+        monkeypatch.setitem(sys.modules, module, SimpleNamespace(flash_attn_func=function))
+    monkeypatch.setitem(sys.modules, "flash_attn_3", None)
+    for name, function in (("flash", aten_flash), ("cudnn", aten_cudnn), ("efficient", aten_efficient)):
+        monkeypatch.setattr(torch.ops.aten, f"_scaled_dot_product_{name}_attention", function)

@@ -1,0 +1,70 @@
+"""The documented examples run as they stand."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+from dataclasses import fields
+
+import pytest
+from processes import ENVIRONMENT, ROOT
+from tiny import SMOL
+
+from ringattn.settings import EngineOptions, SamplingOptions
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [code for page in ("README.md", "docs/usage.md") for code in examples(page, "python")],
+    ids=lambda code: str(len(code)),
+)
+def test_python_examples(code, chatty, tmp_path):
+    (tmp_path / "example.py").write_text(code.replace(SMOL, chatty))
+    launcher = (
+        ["torchrun", "--standalone", "--nproc-per-node=2"]
+        if "init_process_group" in code
+        else [sys.executable]
+    )
+    done = subprocess.run([*launcher, "example.py"], cwd=tmp_path, env=ENVIRONMENT, capture_output=True)
+    assert done.returncode == 0 and done.stdout, done.stderr
+
+
+def test_every_option_is_documented():
+    text = (ROOT / "docs/usage.md").read_text()
+    assert [
+        spec.name for spec in fields(EngineOptions) + fields(SamplingOptions) if f"`{spec.name}`" not in text
+    ] == []
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_script_for_several_hosts(chatty):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        shared = {"HEAD": "127.0.0.1", "HOSTS": "2", "RANKS": "1", "PORT": str(probe.getsockname()[1])}
+    args = [
+        ROOT / "launch/several-hosts.sh",
+        "generate",
+        "--model",
+        chatty,
+        "--prompt",
+        "Hi",
+        "--json",
+        "--max-tokens=3",
+    ]
+    hosts = [
+        subprocess.Popen(args, env=ENVIRONMENT | shared | {"HOST_RANK": rank}, stdout=subprocess.PIPE)
+        for rank in "01"
+    ]
+    (first, _), (second, _) = (host.communicate() for host in hosts)
+    assert [host.returncode for host in hosts] == [0, 0]
+    assert json.loads(first)["token_ids"] and not second

@@ -1,0 +1,51 @@
+"""The real CUDA kernels, and several ranks even on one GPU."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from pytest import approx
+from ranks import agreed
+from tiny import SMALL_STEPS, expected_greedy, expected_scores, make_model, random_tokens
+
+from ringattn import LLM
+from ringattn.kernels import choice
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("name", ["flash3", "flash4", "cudnn", "flash2", "torch-flash", "efficient"])
+def test_kernel_matches_the_reference(name):
+    try:
+        kernel = choice.LOADERS[name]()
+    except ImportError:
+        pytest.skip(f"{name} is not installed")
+    choice.prove(kernel, torch.device("cuda", 0), torch.bfloat16, 32, 8, 128)
+
+
+def run(folder, tokens, options, as_hosts):
+    if as_hosts:  # lets NCCL accept ranks that share a GPU
+        os.environ.update(NCCL_HOSTID=f"host{dist.get_rank()}", NCCL_SOCKET_IFNAME="lo")
+    with LLM(folder, **options | {"device": "cuda", "kv_cache_memory": "64MiB"}) as llm:
+        return llm.score(tokens), llm.generate(tokens, max_tokens=8, ignore_eos=True).token_ids
+
+
+@pytest.mark.parametrize(("ranks", "as_hosts"), [(1, False), (3, False), (2, True)])
+def test_fp32_matches_transformers(tmp_path, ranks, as_hosts):
+    folder = make_model(
+        tmp_path, "qwen3", head_dim=16, use_sliding_window=True, sliding_window=9, max_window_layers=1
+    )
+    tokens = random_tokens(101)
+    scores, answer = agreed(ranks, run, folder, tokens, SMALL_STEPS, as_hosts)
+    assert scores == approx(expected_scores(folder, tokens), abs=1e-3)
+    assert answer == expected_greedy(folder, tokens, 8)
+
+
+def test_bf16_error_stays_near_that_of_transformers(llama):
+    tokens = random_tokens(3000)
+    scores, _ = agreed(2, run, llama, tokens, {"dtype": "bfloat16", "chunk_size": 512}, False)
+    exact, peer = (
+        torch.tensor(expected_scores(llama, tokens, dtype)) for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert (torch.tensor(scores) - exact).abs().mean() <= 1.5 * (peer - exact).abs().mean()

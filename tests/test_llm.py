@@ -1,0 +1,170 @@
+"""The Python interface."""
+
+import shutil
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+
+import pytest
+import torch
+import torch.distributed as dist
+from pytest import approx
+from ranks import agreed, on_ranks
+from tiny import SMALL_STEPS, edit_json, expected_greedy, random_tokens
+
+from ringattn import LLM, InputError, RingError
+from ringattn.sampling import sample
+from ringattn.settings import SamplingOptions
+
+PROMPT = random_tokens(21)
+
+
+@pytest.fixture(scope="module")
+def llm(chatty):
+    with LLM(chatty, **SMALL_STEPS) as opened:
+        yield opened
+
+
+def test_either_eos_list_stops(editable):
+    answer = expected_greedy(editable, PROMPT, 8)
+    for in_config, in_generation in ((answer[3], [2, 5]), (2, [2, answer[3]])):
+        edit_json(editable / "config.json", eos_token_id=in_config)
+        edit_json(editable / "generation_config.json", eos_token_id=in_generation)
+        with LLM(editable, **SMALL_STEPS) as llm:
+            stopped, full = (llm.generate(PROMPT, max_tokens=8, ignore_eos=flag) for flag in (False, True))
+        assert (stopped.token_ids, stopped.finish_reason, stopped.text) == (answer[:4], "stop", "")
+        assert (full.token_ids, full.finish_reason, full.prompt_tokens) == (answer, "length", 21)
+
+
+def test_stream_and_stop(llm):
+    whole = llm.generate("Once", max_tokens=60, ignore_eos=True).text
+    assert "".join(llm.stream("Once", max_tokens=60, ignore_eos=True)) == whole
+    stop = next(whole[i : i + 2] for i in range(5, len(whole)) if "\ufffd" not in whole[i : i + 2])
+    out = llm.generate("Once", max_tokens=60, ignore_eos=True, stop=stop)
+    assert (out.text, out.finish_reason) == (whole.split(stop)[0], "stop")
+
+
+def test_seeds_repeat(llm):
+    first, again, other = (
+        llm.generate(PROMPT, temperature=1.5, seed=seed, max_tokens=12) for seed in (1, 1, 2)
+    )
+    assert first.token_ids == again.token_ids != other.token_ids
+
+
+@pytest.mark.parametrize(
+    ("options", "shares"),
+    [
+        ({}, [0.1, 0.4, 0.2, 0.3]),
+        ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
+        ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+    ],
+)
+def test_samples_follow_the_distribution(options, shares):
+    logits, random = torch.tensor([0.1, 0.4, 0.2, 0.3]).log(), Random(0)
+    settings = SamplingOptions(**{"temperature": 1.0} | options)
+    counts = Counter(sample(logits, settings, random) for _ in range(4000))
+    assert [counts[token] / 4000 for token in range(4)] == approx(shares, abs=0.025)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "named"),
+    [
+        ([], {}, "empty"),
+        ("", {}, "empty"),
+        ([5, 264], {}, "264 is outside"),
+        ([-1], {}, "-1 is outside"),
+        ([1.5], {}, "token ids"),
+        ("\ud800", {}, "surrogate"),
+        ("a", {"temperature": float("nan")}, "temperature"),
+        ("a", {"max_token": 3}, "Did you mean 'max_tokens'"),
+        ("a", {"stop": ""}, "stop"),
+    ],
+)
+def test_mistakes_are_named(llm, prompt, options, named):
+    with pytest.raises(InputError, match=named):
+        llm.generate(prompt, **options)
+
+
+def test_a_prompt_past_the_kv_budget_says_what_to_change(llama):
+    with LLM(llama, kv_cache_memory="16KiB", **SMALL_STEPS) as llm:
+        with pytest.raises(InputError, match="more ranks"):
+            llm.generate(random_tokens(40), max_tokens=1)
+        assert llm.generate(PROMPT, max_tokens=4).token_ids == expected_greedy(llama, PROMPT, 4)
+
+
+def test_running_out_of_memory_in_a_step_says_what_to_change(llama, monkeypatch):
+    with LLM(llama, **SMALL_STEPS) as llm:
+        monkeypatch.setattr(llm.team.engine.model, "forward", lambda *_: torch.empty(2**50))
+        with pytest.raises(RingError, match="Lower --chunk-size"):
+            llm.generate(PROMPT)
+
+
+def script(folder):
+    """As a user would write it for torchrun."""
+    with LLM(folder, **SMALL_STEPS) as first, LLM(folder, **SMALL_STEPS) as second:
+        with pytest.raises(InputError, match="empty"):
+            first.generate([])
+        abandoned = first.stream("Once", max_tokens=50, ignore_eos=True)
+        next(abandoned)
+        sampled = second.generate(PROMPT, temperature=1.0, max_tokens=9)
+        chat = first.chat([{"role": "user", "content": "Hi"}], max_tokens=5)
+        return (
+            sampled,
+            chat,
+            list(first.stream("Once", max_tokens=9)),
+            first.generate(PROMPT, max_tokens=5).token_ids,
+        )
+
+
+def test_every_rank_of_a_script_gets_the_same_results(chatty):
+    assert agreed(3, script, chatty)[-1] == expected_greedy(chatty, PROMPT, 5)
+
+
+def open_own_copy(folder, copies):
+    if dist.get_rank() == 1:
+        shutil.copytree(folder, copies, ignore=shutil.ignore_patterns("*.safetensors"))
+    from ringattn import checkpoint
+
+    original = checkpoint.Checkpoint.__init__
+    if dist.get_rank() == 1:  # as if this rank's host had another disk
+        checkpoint.Checkpoint.__init__ = lambda self, *_: original(self, copies)
+    with pytest.raises(InputError) as caught:
+        LLM(folder)
+    return str(caught.value)
+
+
+def test_a_file_missing_on_one_rank_is_reported_on_all(llama, tmp_path):
+    message = agreed(3, open_own_copy, llama, str(tmp_path / "copy"))
+    assert "On rank 1" in message and "model.safetensors" in message
+
+
+def follow_up(folder):
+    with LLM(folder, **SMALL_STEPS | {"query_threshold": 8}) as llm:
+        document = random_tokens(200)
+        llm.generate(document, max_tokens=1)
+        before = llm.reports()
+        out = llm.generate(document + PROMPT[:6], max_tokens=5)
+        return before, llm.reports(), out
+
+
+def test_kv_stays_sharded_and_a_follow_up_sends_none(llama):
+    before, after, out = on_ranks(4, follow_up, llama)[0]
+    assert [report.kv_tokens for report in before] == [50] * 4
+    assert [r.kv_bytes_sent for r in after] == [r.kv_bytes_sent for r in before] != [0] * 4
+    assert (out.cached_tokens, out.token_ids) == (
+        200,
+        expected_greedy(llama, random_tokens(200) + PROMPT[:6], 5),
+    )
+
+
+def test_ranks_of_its_own_serve_several_threads(llama):
+    threads = torch.get_num_threads()
+    prompts = [random_tokens(30 + seed, seed) for seed in range(4)]
+    with LLM(llama, ranks=2, **SMALL_STEPS) as llm, ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda p: llm.generate(p, max_tokens=6, ignore_eos=True).token_ids, prompts))
+        assert len(llm.reports()) == 2
+    assert answers == [expected_greedy(llama, prompt, 6) for prompt in prompts]
+    assert torch.get_num_threads() == threads
+    with pytest.raises(RingError, match="closed"):
+        llm.generate(PROMPT)
