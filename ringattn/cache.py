@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ringattn.architecture import Architecture
+from ringattn.kernels.cpu import empty_kv
 from ringattn.layout import Layout
 from ringattn.schedule import Source
 
@@ -13,9 +14,7 @@ from ringattn.schedule import Source
 @dataclass
 class Segment:
     layout: Layout
-    layers: list[
-        Tensor
-    ]  # each [rows, 2, kv_heads, dim]: any run of tokens is one message, with fixed strides
+    layers: list[Tensor]  # each [rows, 2, kv_heads, dim]
 
 
 class KVCache:
@@ -30,7 +29,7 @@ class KVCache:
 
     def allocate(self, segment: int, layout: Layout, copy: tuple[int, int] | None = None) -> None:
         shape = (layout.size(self._rank), *self._row_shape)
-        layers = [torch.empty(shape, dtype=self._dtype, device=self._device) for _ in range(self._layers)]
+        layers = [empty_kv(shape, self._dtype, self._device) for _ in range(self._layers)]
         if copy:
             rows = layout.row(self._rank, copy[1])
             for layer, original in zip(layers, self.segments[copy[0]].layers, strict=True):

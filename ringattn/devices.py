@@ -16,6 +16,9 @@ from ringattn.kernels.cpu import has_onednn
 
 def pick_device(wanted: str, local_rank: int) -> torch.device:
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        # After freeing a block this large, glibc keeps smaller ones for reuse. It would otherwise
+        # return each activation to the kernel and fault it in again.
+        torch.empty(31 * 2**20, dtype=torch.uint8)
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise InputError("device is cuda, but torch finds no GPU here.")

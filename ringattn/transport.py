@@ -98,7 +98,11 @@ def _nccl(member: Membership, name: str, timeout: timedelta) -> Any:
     return dist.ProcessGroupNCCL(dist.PrefixStore(name, member.store), member.rank, member.size, options)
 
 
-def _wait(work: Any) -> None:
+def _wait(work: Any, spin_seconds: float = 0) -> None:
+    """Waking from sleep takes longer than a small gloo collective, so such a wait spins first."""
+    deadline = time.perf_counter() + spin_seconds
+    while time.perf_counter() < deadline and not work.is_completed():
+        os.sched_yield()
     try:
         work.wait()
     except RuntimeError as error:
@@ -223,8 +227,9 @@ class Transport:
         return gathered.to(tensor.device)
 
     def _wait(self, work: Any, device: torch.device) -> None:
+        spin_seconds = 0.003 if self._on_host else 0
         if not self.timed:
-            _wait(work)
+            _wait(work, spin_seconds)
         elif device.type == "cuda":
             before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             before.record()
@@ -233,7 +238,7 @@ class Transport:
             self._waits.append(lambda: before.elapsed_time(after) / 1000)
         else:
             started = time.perf_counter()
-            _wait(work)
+            _wait(work, spin_seconds)
             seconds = time.perf_counter() - started
             self._waits.append(lambda: seconds)
 

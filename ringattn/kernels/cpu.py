@@ -25,6 +25,17 @@ def torch_cpu() -> Kernel:
     return Kernel("torch-cpu", _fused)
 
 
+def _plain(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """For a token or two and few keys, where the fixed cost of each oneDNN call outweighs its speed."""
+    (count, heads, dim), kv_heads = q.shape, k.shape[1]
+    rows = (q.float() * scale).view(count, kv_heads, -1, dim).transpose(0, 1).flatten(1, 2)
+    scores = torch.bmm(rows, k.float().permute(1, 2, 0))
+    weights = scores.softmax(-1)
+    out, lse = torch.bmm(weights, v.float().transpose(0, 1)), scores.amax(-1) - weights.amax(-1).log()
+    out, lse = (x.unflatten(1, (count, -1)).transpose(0, 1) for x in (out, lse))
+    return out.reshape(count, heads, dim), lse.reshape(count, heads)
+
+
 def _exp_scores(k: Tensor, q: Tensor, minus_shift: Tensor) -> Tensor:
     """exp(k q^T - shift), [keys, rows], in one pass over fp32 accumulators.
 
@@ -38,6 +49,8 @@ def _tiled(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple
     """Each row's shift is guessed from a few keys; the row's sum then proves the guess good."""
     (count, heads, dim), (keys, kv_heads, _) = q.shape, k.shape
     group = heads // kv_heads
+    if not causal and count * group <= 32 and k.numel() < 2**17:
+        return _plain(q, k, v, scale)
     if keys * max(count * group, 32) < 2**14:
         return _fused(q, k, v, causal, scale)
     rows = (q * scale).view(count, kv_heads, group, dim).transpose(0, 1).reshape(kv_heads, -1, dim)
@@ -54,8 +67,7 @@ def _tiled(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple
         weights = torch.stack(
             [_exp_scores(*head).T for head in zip(head_keys, rows, minus_shift, strict=True)]
         )
-        out = torch.stack([w @ values for w, values in zip(weights, head_values, strict=True)])
-        sums = weights.sum(-1, dtype=torch.float32)
+        out, sums = weights @ head_values, weights.sum(-1, dtype=torch.float32)
     else:
         totals = _weighted_sums(rows, head_keys, head_values, minus_shift, group, causal)
         out, sums = totals[:, :dim].mT, totals[:, dim]
@@ -63,7 +75,8 @@ def _tiled(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple
     least, most = sums.aminmax()
     if not _TRUSTED_SUMS[0] < float(least) <= float(most) < _TRUSTED_SUMS[1]:
         return _fused(q, k, v, causal, scale)
-    out = (out / sums[..., None]).view(kv_heads, count, group, dim).transpose(0, 1)
+    # Transposing is cheaper in the narrow type.
+    out = (out / sums[..., None]).to(q.dtype).view(kv_heads, count, group, dim).transpose(0, 1)
     lse = (sums.log() - minus_shift).view(kv_heads, count, group).transpose(0, 1)
     return out.reshape(count, heads, dim), lse.reshape(count, heads)
 
@@ -90,6 +103,12 @@ def _weighted_sums(
                     diagonal *= visible[: len(diagonal), : diagonal.shape[1]]
                 totals[head, :, span] += tile_values[:, :seen] @ weights
     return totals
+
+
+def empty_kv(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[tokens, 2, kv_heads, dim]. On CPU each head's tokens lie together, which its products need."""
+    order = (1, 2, 0, 3) if device.type == "cpu" else (0, 1, 2, 3)
+    return torch.empty_permuted(shape, order, dtype=dtype, device=device)
 
 
 def has_onednn(dtype: torch.dtype) -> bool:
