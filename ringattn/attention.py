@@ -8,9 +8,9 @@ from torch import Tensor
 from ringattn.errors import InputError
 from ringattn.kernels.choice import choose_kernel
 from ringattn.kernels.pointwise import pointwise_for
-from ringattn.layout import Layout, zigzag
+from ringattn.layout import Layout, one_chunk
 from ringattn.ring import Ring
-from ringattn.schedule import Span, plan_rotation
+from ringattn.schedule import plan_whole
 from ringattn.transport import Transport
 
 _PARCEL = 32768
@@ -19,7 +19,9 @@ _PARCEL = 32768
 def shard(x: Tensor, dim: int = 1, group: Any = None) -> Tensor:
     """This rank's part of a whole sequence. `shard(torch.arange(length), dim=0)` gives its positions."""
     transport = Transport.over(group)
-    return x.index_select(dim, _positions(_layout(x.shape[dim], transport.size), transport.rank).to(x.device))
+    return x.index_select(
+        dim, _positions(one_chunk(x.shape[dim], transport.size), transport.rank).to(x.device)
+    )
 
 
 def unshard(x: Tensor, dim: int = 1, group: Any = None) -> Tensor:
@@ -67,15 +69,7 @@ def ring_attention(
     layout = _agreed_layout(kv, fits, transport)
     queries = q.transpose(0, 1).flatten(1, 2).contiguous()
 
-    # Without a causal mask, the queries stand after all keys.
-    offset = 0 if causal else layout.stop
-    runs = [
-        [range(run.start + offset, run.stop + offset) for run in layout.runs(rank, range(layout.size(rank)))]
-        for rank in range(transport.size)
-    ]
-    plan = plan_rotation(
-        [Span(0, layout, layout.stop)], runs, range(layout.stop), transport.rank, window, _PARCEL
-    )
+    plan = plan_whole(layout, transport.rank, _PARCEL, causal, window)
     kernel = choose_kernel(backend, q.device, q.dtype, q.shape[2], k.shape[2], q.shape[3])
     out = Ring(transport, kernel, pointwise_for(q.device)).attend(
         queries, plan, lambda source: kv[source.rows.start : source.rows.stop], scale or q.shape[3] ** -0.5
@@ -83,14 +77,8 @@ def ring_attention(
     return out.unflatten(1, (q.shape[0], q.shape[2])).transpose(0, 1)
 
 
-def _layout(length: int, ranks: int) -> Layout:
-    block_size = max(1, min(64, length // (16 * ranks)))
-    return Layout(0, length, block_size, ranks, zigzag(-(-length // block_size), [0] * ranks))
-
-
 def _positions(layout: Layout, rank: int) -> Tensor:
-    runs = layout.runs(rank, range(layout.size(rank))) or [range(0)]
-    return torch.cat([torch.arange(run.start, run.stop) for run in runs])
+    return torch.tensor(layout.positions(rank), dtype=torch.long)
 
 
 def _agreed_layout(rows: Tensor, fits: bool, transport: Transport) -> Layout:
@@ -102,7 +90,7 @@ def _agreed_layout(rows: Tensor, fits: bool, transport: Transport) -> Layout:
             "q must be [batch, tokens, heads, dim], and k and v [batch, tokens, kv_heads, dim], "
             "all of one dtype, with heads a multiple of kv_heads."
         )
-    layout = _layout(sum(counts), transport.size)
+    layout = one_chunk(sum(counts), transport.size)
     if counts != [layout.size(rank) for rank in range(transport.size)] or len(set(widths)) > 1:
         raise InputError(
             f"Shards of {counts} tokens and {widths} bytes a token did not come from ringattn.shard."

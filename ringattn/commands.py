@@ -51,6 +51,19 @@ class Report(NamedTuple):
     """Asks each rank for its figures, which also proves that it is alive."""
 
 
+class Probe(NamedTuple):
+    """A benchmark's work for every rank: a function of `probes`, by name."""
+
+    name: str
+    arguments: list[int]
+
+
+class Subteam(NamedTuple):
+    """The first `size` ranks form another team until that closes. The rest wait."""
+
+    size: int
+
+
 class Reply(NamedTuple):
     """Ends a call that every rank of a script made, with rank 0's result or its InputError."""
 
@@ -62,7 +75,7 @@ class Close(NamedTuple):
     pass
 
 
-Command = Load | Allocate | Shrink | Extend | Report | Reply | Close
+Command = Load | Allocate | Shrink | Extend | Report | Probe | Subteam | Reply | Close
 
 _BY_NAME = {kind.__name__: kind for kind in get_args(Command)}
 

@@ -1,11 +1,12 @@
 """The device that a rank runs on, the type it computes in, and the memory that it has."""
 
 import os
+import platform
 import resource
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -65,6 +66,20 @@ def peak_memory(device: torch.device) -> int:
     if sys.platform == "linux":  # getrusage would count the parent's peak as well
         return _proc_bytes("/proc/self/status", "VmHWM")
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        with suppress(OSError):  # Linux only
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}"
 
 
 def _proc_bytes(path: str, key: str) -> int:

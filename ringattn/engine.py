@@ -1,7 +1,9 @@
 """One rank's model, cache and ring. Every rank executes the same commands in the same order."""
 
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -40,6 +42,8 @@ class RankReport:
     kv_bytes_sent: int
     partial_bytes_sent: int
     peak_memory_bytes: int
+    busy_seconds: float  # in steps, waits included
+    wait_seconds: float  # for transfers; counted during benchmarks only
 
 
 class Engine:
@@ -47,7 +51,7 @@ class Engine:
         self, spec: Spec, member: Membership, control: Control, on_layer: Callable[[int, int], None]
     ) -> None:
         options, arch = spec.options, spec.arch
-        self._control = control
+        self._control, self._busy_seconds = control, 0.0
         with control.together():
             self.device = devices.pick_device(options.device, member.local_rank)
             self.dtype = devices.pick_dtype(options.dtype, arch.stored_dtype, self.device)
@@ -67,6 +71,8 @@ class Engine:
                 )
                 pointwise = pointwise_for(self.device)
                 self.model = Model(arch, read, self.dtype, pointwise, on_layer)
+                if self.device.type == "cuda":
+                    self.model.capture_graphs(options.max_num_seqs)
             del read
 
         pool = devices.memory_pool(self.device)
@@ -91,11 +97,19 @@ class Engine:
                 with devices.on_out_of_memory(self._step_does_not_fit):
                     return self.cache.shrink(segment, stop)
             case Extend():
-                with devices.on_out_of_memory(self._step_does_not_fit):
+                with self.stepping():
                     return self._extend(command)
             case Report():
                 return [RankReport(*figures) for figures in self._control.all_gather(self._figures())]
         raise TypeError(f"{type(command).__name__} is not for the engine.")
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        started = time.perf_counter()
+        with devices.on_out_of_memory(self._step_does_not_fit):
+            yield
+        devices.synchronize(self.device)  # so that progress and time shares are true
+        self._busy_seconds += time.perf_counter() - started
 
     def _select_device(self) -> None:
         if self.device.type == "cuda":  # the choice holds for one thread only
@@ -147,7 +161,6 @@ class Engine:
                 shares = self._control.all_gather(list(zip(indices, scores, strict=True)))
                 scores = [Score.of(*found) for _, found in sorted(pair for share in shares for pair in share)]
             outputs.append(Output(next(logits) if append.wants_logits else None, scores))
-        devices.synchronize(self.device)  # so that progress and time shares are true
         return outputs
 
     def _forward(self, appends: list[Append], attention: StepAttention, rows: list[int] | None) -> Tensor:
@@ -180,10 +193,11 @@ class Engine:
             )
         return scores
 
-    def _figures(self) -> list[int]:
+    def _figures(self) -> list[float]:
         transport, held = self.ring.transport, self.cache.held_bytes
         sent = [transport.kv_bytes_sent, transport.partial_bytes_sent]
-        return [held // self.sizing.kv_token_bytes, held, *sent, devices.peak_memory(self.device)]
+        times = [self._busy_seconds, transport.wait_seconds()]
+        return [held // self.sizing.kv_token_bytes, held, *sent, devices.peak_memory(self.device), *times]
 
     def _weights_do_not_fit(self) -> InputError:
         return InputError(

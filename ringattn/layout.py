@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate, chain, groupby
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,9 @@ class Layout:
             for run, first in zip(self._runs[rank], self._first_rows[rank], strict=False)
         )
         return [piece for piece in pieces if piece]
+
+    def positions(self, rank: int) -> list[int]:
+        return list(chain.from_iterable(self._runs[rank]))
 
     def until(self, stop: int) -> "Layout":
         blocks = -(-stop // self.block_size) - self.start // self.block_size if stop > self.start else 0
@@ -133,6 +136,12 @@ class Chunking:
             blocks = -(-min(position, stop) // self.block_size) - start // self.block_size
             owners += zigzag(blocks - len(owners), loads)
         return Layout(start, stop, self.block_size, self.ranks, owners)
+
+
+def one_chunk(length: int, ranks: int) -> Layout:
+    """A whole sequence in a single zigzag."""
+    block_size = max(1, min(64, length // (16 * ranks)))
+    return Layout(0, length, block_size, ranks, zigzag(-(-length // block_size), [0] * ranks))
 
 
 def zigzag(blocks: int, loads: list[int]) -> list[int]:

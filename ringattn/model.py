@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from ringattn.architecture import Architecture
 from ringattn.checkpoint import TensorReader
-from ringattn.kernels.linear import Linear, make_linear
+from ringattn.kernels.graphs import Graphed
+from ringattn.kernels.linear import Linear, make_gated, make_linear
 from ringattn.kernels.pointwise import Pointwise
 
 _EMBEDDING, _HEAD, _FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
@@ -64,7 +66,7 @@ class Layer:
     head_norms: tuple[Tensor, Tensor] | None  # Qwen3 normalises each head of q and k
     qkv: Linear
     output: Linear
-    gate_up: Linear
+    gate_up: Linear  # with SwiGLU
     down: Linear
 
 
@@ -85,7 +87,12 @@ class Model:
         def load_layer(prefix: str) -> Layer:
             def linear(role: str, parts: dict[str, int]) -> Linear:
                 bias = load(*(f"{prefix}{name}.bias" for name in parts)) if role in arch.biased else None
-                return make_linear(load(*(f"{prefix}{name}.weight" for name in parts)), bias)
+                weight = load(*(f"{prefix}{name}.weight" for name in parts))
+                return (
+                    make_gated(weight, bias, pointwise.swiglu)
+                    if role == "gate_up"
+                    else make_linear(weight, bias)
+                )
 
             q_norm, k_norm = f"{prefix}self_attn.q_norm.weight", f"{prefix}self_attn.k_norm.weight"
             return Layer(
@@ -101,37 +108,62 @@ class Model:
         for index in range(arch.layers):
             self._layers.append(load_layer(f"model.layers.{index}."))
             on_layer(index + 1, arch.layers)
+        # All that lies between two attentions depends on the number of tokens alone, so a graph can hold it.
+        self._bridges: list[Callable[..., tuple[Tensor, ...]]] = [
+            partial(self._bridge, index) for index in range(arch.layers - 1)
+        ]
+
+    def capture_graphs(self, most_tokens: int) -> None:
+        """Steps of up to `most_tokens` tokens then launch one CUDA graph a layer."""
+        arch, like = self.arch, self._final_norm
+        shapes = [(arch.heads * arch.head_dim,), (arch.hidden_size,), *[(1, arch.rope.rotary_dim)] * 2]
+        examples = [torch.randn(most_tokens, *shape, device=like.device).to(like.dtype) for shape in shapes]
+        self._bridges = list(Graphed.of_each(self._bridges, examples))
 
     def forward(
         self, tokens: Tensor, cos: Tensor, sin: Tensor, attention: Attention, rows: Tensor | None
     ) -> Tensor:
         """Final hidden states of the tokens at `rows`. With None, the last layer only stores its KV."""
-        arch, ops = self.arch, self._pointwise
-        heads, rotated_heads = arch.heads, arch.heads + arch.kv_heads
+        arch, first, last = self.arch, self._layers[0], self.arch.layers - 1
         residual = self._embedding[tokens]
-        x = ops.norm(residual, self._layers[0].attention_norm, arch.norm_eps)
-        for index, layer in enumerate(self._layers):
-            last = index == arch.layers - 1
-            qkv = layer.qkv(x).view(len(x), -1, arch.head_dim)
-            if layer.head_norms:
-                for part, weight in zip(
-                    (qkv[:, :heads], qkv[:, heads:rotated_heads]), layer.head_norms, strict=True
-                ):
-                    part.copy_(ops.norm(part, weight, arch.norm_eps))
-            ops.rotate(qkv, cos, sin, rotated_heads)
-            attention.store(index, qkv[:, heads:].view(len(x), 2, arch.kv_heads, arch.head_dim))
-            if last and rows is None:
-                return x[:0]
+        x = self._pointwise.norm(residual, first.attention_norm, arch.norm_eps)
+        qkv = self._project(first, x, cos, sin)
+        for index in range(arch.layers):
+            attention.store(index, qkv[:, arch.heads :].view(len(qkv), 2, arch.kv_heads, arch.head_dim))
+            if index == last and rows is None:
+                return residual[:0]
+            attended = attention.attend(index, qkv[:, : arch.heads]).flatten(1)
+            if index < last:
+                residual, qkv = self._bridges[index](attended, residual, cos, sin)
+        return self._mix(self._layers[last], attended[rows], residual[rows], self._final_norm)[1]
 
-            attended = attention.attend(index, qkv[:, :heads]).flatten(1)
-            if last:
-                attended, residual = attended[rows], residual[rows]
-            residual, x = ops.add_norm(residual, layer.output(attended), layer.mlp_norm, arch.norm_eps)
-            next_norm = self._final_norm if last else self._layers[index + 1].attention_norm
-            residual, x = ops.add_norm(
-                residual, layer.down(ops.swiglu(layer.gate_up(x))), next_norm, arch.norm_eps
-            )
-        return x
+    def _bridge(
+        self, index: int, attended: Tensor, residual: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """From a layer's attention output to the next layer's residual and rotated qkv."""
+        following = self._layers[index + 1]
+        residual, x = self._mix(self._layers[index], attended, residual, following.attention_norm)
+        return residual, self._project(following, x, cos, sin)
+
+    def _project(self, layer: Layer, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """[tokens, heads + 2 kv_heads, dim]"""
+        arch, ops = self.arch, self._pointwise
+        rotated = arch.heads + arch.kv_heads
+        qkv = layer.qkv(x).view(len(x), -1, arch.head_dim)
+        if layer.head_norms:
+            parts = qkv[:, : arch.heads], qkv[:, arch.heads : rotated]
+            for part, weight in zip(parts, layer.head_norms, strict=True):
+                part.copy_(ops.norm(part, weight, arch.norm_eps))
+        ops.rotate(qkv, cos, sin, rotated)
+        return qkv
+
+    def _mix(
+        self, layer: Layer, attended: Tensor, residual: Tensor, next_norm: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The rest of a layer after its attention: the residual, and that under `next_norm`."""
+        ops, eps = self._pointwise, self.arch.norm_eps
+        residual, x = ops.add_norm(residual, layer.output(attended), layer.mlp_norm, eps)
+        return ops.add_norm(residual, layer.down(layer.gate_up(x)), next_norm, eps)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(hidden).float()

@@ -90,6 +90,18 @@ def plan_rotation(
     return Plan(steps, gathers=False)
 
 
+def plan_whole(
+    layout: Layout, rank: int, parcel: int, causal: bool = True, window: int | None = None
+) -> Plan:
+    """Every position of `layout`, held as segment 0, is both a query and a key."""
+    offset = 0 if causal else layout.stop  # without a causal mask, the queries stand after all keys
+    queries = [
+        [_shift(run, offset) for run in layout.runs(owner, range(layout.size(owner)))]
+        for owner in range(layout.ranks)
+    ]
+    return plan_rotation([Span(0, layout, layout.stop)], queries, range(layout.stop), rank, window, parcel)
+
+
 def _last_reader(keys: list[range], origin: int, queries: Sequence[list[range]], window: int | None) -> int:
     """Hops from `origin` to the farthest rank that sees any of these keys."""
     for hop in range(len(queries) - 1, 0, -1):

@@ -126,3 +126,22 @@ class SamplingOptions(Options):
     @property
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+
+
+MEASURES = ("attention", "prefill", "follow-up", "decode")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchOptions(Options):
+    measure: Sequence | None = option(None, f"One of {', '.join(MEASURES)}. May be repeated. Default: all.")
+    scaling: str = option("strong", "weak multiplies each length by the ranks.", choices=("strong", "weak"))
+    new_tokens: int = option(32, "Tokens of a follow-up, and tokens to decode.", least=1)
+    warmup: int = option(1, "Runs before the timed ones.", least=0)
+    repeats: int = option(3, "Timed runs, of which the median counts.", least=1)
+    trace: bool = option(False, "Also write a torch.profiler trace of rank 0 for each row.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.measure or ():
+            if name not in MEASURES:
+                raise unknown("measure", name, MEASURES)

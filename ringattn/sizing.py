@@ -25,6 +25,7 @@ class Sizing:
     def chunking(self) -> Chunking:
         chunk_size, threshold = _DEFAULTS[self.device_type]
         chunk_size = self.options.chunk_size or chunk_size
+        threshold = chunk_size if self.ranks == 1 else threshold  # alone, a short prompt is one step
         given = self.options.query_threshold
         return Chunking(
             self.ranks,
@@ -51,6 +52,18 @@ class Sizing:
     def kv_token_bytes(self) -> int:
         return self.arch.layers * self.kv_row_bytes
 
+    def flops(self, new: range) -> int:
+        """The work to add these positions and sample a token. Only the last needs the last layer's output."""
+        arch = self.arch
+        query = arch.heads * arch.head_dim
+        projecting = 2 * arch.hidden_size * (query + 2 * arch.kv_heads * arch.head_dim)
+        mixing = 2 * arch.hidden_size * (query + 3 * arch.intermediate_size)
+        total = 2 * arch.hidden_size * arch.vocab_size + arch.layers * len(new) * projecting
+        for layer, window in enumerate(arch.windows):
+            run = new if layer < arch.layers - 1 else new[-1:]
+            total += len(run) * mixing + 4 * query * (_pairs(run.stop, window) - _pairs(run.start, window))
+        return total
+
     @property
     def workspace_bytes(self) -> int:
         """The most that a step holds beside weights and KV, however long the sequence."""
@@ -62,3 +75,9 @@ class Sizing:
         gathered = chunking.batch_tokens * (carried + max(mlp, attention + 2 * self.ranks * query * 4))
         buffers = 2 * self.parcel * self.kv_row_bytes if self.ranks > 1 else 0
         return max(chunk, gathered, 3 * 4 * LOGITS_AT_ONCE) + buffers
+
+
+def _pairs(length: int, window: int | None) -> int:
+    """Visible query-key pairs in a sequence."""
+    growing = min(length, window or length)
+    return growing * (growing + 1) // 2 + (length - growing) * growing

@@ -1,16 +1,19 @@
 """The ranks as a team: rank 0 gives commands, and the others follow."""
 
+import gc
 import logging
 import os
 import weakref
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import cached_property
+from itertools import count
 from typing import Any, Self
 
 import torch
 
-from ringattn.commands import Close, Command, Load, Reply, decode, encode
+from ringattn import probes
+from ringattn.commands import Close, Command, Load, Probe, Reply, Subteam, decode, encode
 from ringattn.devices import core_count
 from ringattn.engine import Engine
 from ringattn.errors import InputError, PeerError, RingError
@@ -30,6 +33,7 @@ class Team:
     def __init__(self, member: Membership, timeout_seconds: float, cleanup: ExitStack | None = None) -> None:
         self.rank, self.size, self._member = member.rank, member.size, member
         self.followers: Followers | None = None
+        self._subteams = count()
         self._cleanup = cleanup or ExitStack()
         self.control = Control(member, timeout_seconds)
         self._cleanup.callback(self.control.close)
@@ -91,6 +95,12 @@ class Team:
             *(self.size, "s" * (self.size > 1), engine.device.type, str(engine.dtype).removeprefix("torch.")),
             *(engine.ring.kernel.name, format_size(engine.kv_capacity * engine.sizing.kv_token_bytes)),
         )
+
+    def subteam(self, options: EngineOptions, size: int | None = None) -> "Team":
+        """On rank 0: another team, of all ranks or the first `size`. Close it before the next."""
+        team = self.run(Subteam(size or self.size))
+        team.options, team.followers = options, self.followers
+        return team
 
     def run(self, command: Command) -> Any:
         """On rank 0: have every rank execute `command`. Anything but an InputError ends the team."""
@@ -161,12 +171,27 @@ class Team:
 
     def _execute(self, command: Command) -> Any:
         with torch.no_grad():
-            if not isinstance(command, Load):
-                return self.engine.execute(command)
-            with self.control.together():
-                if self.rank:
-                    self.options = EngineOptions(**command.options)
-                spec = self.spec
-            with progress_bar("Loading layers", shown=not self.rank) as advance:
-                self.engine = Engine(spec, self._member, self.control, advance)
-            self._cleanup.callback(self.engine.ring.transport.close)
+            match command:
+                case Load(options):
+                    return self._load(options)
+                case Subteam(size):
+                    return self._join_subteam(size, f"subteam {next(self._subteams)}")
+                case Probe(name, arguments):
+                    return self.control.all_gather(probes.BY_NAME[name](self.engine, *arguments))
+            return self.engine.execute(command)
+
+    def _load(self, options: dict[str, Any]) -> None:
+        with self.control.together():
+            if self.rank:
+                self.options = EngineOptions(**options)
+            spec = self.spec
+        with progress_bar("Loading layers", shown=not self.rank) as advance:
+            self.engine = Engine(spec, self._member, self.control, advance)
+        self._cleanup.callback(self.engine.ring.transport.close)
+
+    def _join_subteam(self, size: int, name: str) -> "Team | None":
+        gc.collect()  # the last one's weights, which refer to themselves
+        if self.rank >= size:
+            return None
+        team = Team(self._member.among(size, name), self.control.timeout.total_seconds())
+        return team.follow() if self.rank else team

@@ -35,6 +35,13 @@ def read_text(path: str | Path, encoding: str | None = None) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_document(path: str, encoding: str | None) -> str:
+    text = read_text(path, encoding)
+    if not text.strip():
+        raise InputError(f"{'Standard input' if path == '-' else path} holds no text.")
+    return text
+
+
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer

@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -33,6 +33,10 @@ class Membership:
     local_size: int = 1
     store: Any = None
     loopback: bool = False
+
+    def among(self, size: int, name: str) -> "Membership":
+        """This rank's place in a new group of the first `size` ranks."""
+        return replace(self, size=size, store=self.store and dist.PrefixStore(name, self.store))
 
 
 def local_membership(store_path: str, rank: int, size: int) -> Membership:
@@ -242,10 +246,11 @@ class Transport:
             seconds = time.perf_counter() - started
             self._waits.append(lambda: seconds)
 
-    def take_wait_seconds(self) -> float:
-        """Time spent waiting since the last call. On CUDA, synchronise first."""
-        waits, self._waits = self._waits, []
-        return sum(seconds() for seconds in waits)
+    def wait_seconds(self) -> float:
+        """All the time spent waiting while `timed`. On CUDA, synchronise first."""
+        total = sum(seconds() for seconds in self._waits)
+        self._waits = [lambda: total]
+        return total
 
     def abort(self) -> None:
         """Ends NCCL's transfers from any thread. Unlike a shutdown, it never waits for a dead rank."""

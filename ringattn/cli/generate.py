@@ -12,7 +12,7 @@ from ringattn.cli.leading import lead
 from ringattn.cli.options import Encoding
 from ringattn.errors import InputError
 from ringattn.settings import EngineOptions, SamplingOptions, format_size
-from ringattn.text import read_text
+from ringattn.text import read_document
 
 if TYPE_CHECKING:
     from ringattn.llm import LLM
@@ -42,7 +42,7 @@ def generate(
         from ringattn.llm import LLM
         from ringattn.request import Request
 
-        text = "\n\n".join(filter(None, [*(_document(path, encoding) for path in file or ()), prompt]))
+        text = "\n\n".join(filter(None, [*(read_document(path, encoding) for path in file or ()), prompt]))
         if not raw and team.spec.require_tokenizer().has_template:
             opening = [] if system is None else [{"role": "system", "content": system}]
             tokens = team.spec.chat_tokens([*opening, {"role": "user", "content": text}])
@@ -60,13 +60,6 @@ def generate(
         completion = request.completion()
         print(json.dumps(asdict(completion)) if as_json else "", flush=True)
         log_figures(llm, completion)
-
-
-def _document(path: str, encoding: str | None) -> str:
-    text = read_text(path, encoding)
-    if not text.strip():
-        raise InputError(f"{'Standard input' if path == '-' else path} holds no text.")
-    return text
 
 
 def log_figures(llm: "LLM", out: "Completion") -> None:

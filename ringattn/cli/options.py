@@ -18,6 +18,9 @@ from ringattn.text import read_text
 Encoding = Annotated[
     str | None, typer.Option(help="Encoding of the files. Default: UTF-8, or what a byte order mark says.")
 ]
+Output = Annotated[
+    Path | None, typer.Option(help="A new folder for the JSON and the plot. Default: one under results/.")
+]
 
 
 def expand_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,6 +68,19 @@ def _flag(spec: Field, defaults: Any) -> inspect.Parameter:
 
 def _parse(spec: Field, value: Any) -> Any:
     return parse_json(value, spec.name) if dict in get_args(spec.type) and value is not None else value
+
+
+def parse_numbers(text: str, name: str, kind: type = int, least: float = 1, most: float = 2**24) -> list[Any]:
+    """A flag's comma-separated numbers. A config file's list arrives in brackets."""
+    try:
+        numbers = [kind(item) for item in text.strip("[]").split(",")]
+    except ValueError:
+        numbers = []
+    if not numbers or not all(least <= number <= most for number in numbers):
+        raise InputError(
+            f"--{name} takes numbers from {least:,} to {most:,} with commas between, not {text!r}."
+        )
+    return list(dict.fromkeys(numbers))
 
 
 def parse_json(text: str, name: str) -> Any:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ringattn.kernels.contract import Kernel, heads_first
 
-_TILE_ROWS = 768
-_TILE_KEYS = 2048
+_TILE_ROWS = 384
+_TILE_KEYS = 4096
 _FEW_ROWS = 128  # below this, transposing V costs more than it saves
 _HEADROOM = 60.0
 _TRUSTED_SUMS = (math.exp(-68), math.exp(-12))
@@ -67,18 +67,19 @@ def _tiled(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple
         weights = torch.stack(
             [_exp_scores(*head).T for head in zip(head_keys, rows, minus_shift, strict=True)]
         )
-        out, sums = weights @ head_values, weights.sum(-1, dtype=torch.float32)
+        sums = weights.sum(-1, dtype=torch.float32)
+        out = list(weights @ head_values / sums[..., None])
     else:
         totals = _weighted_sums(rows, head_keys, head_values, minus_shift, group, causal)
-        out, sums = totals[:, :dim].mT, totals[:, dim]
+        sums = totals[:, dim]
+        # torch transposes fastest in the narrow type, one matrix at a time.
+        out = [head.T.contiguous() for head in (totals[:, :dim] / sums[:, None]).to(q.dtype)]
 
     least, most = sums.aminmax()
     if not _TRUSTED_SUMS[0] < float(least) <= float(most) < _TRUSTED_SUMS[1]:
         return _fused(q, k, v, causal, scale)
-    # Transposing is cheaper in the narrow type.
-    out = (out / sums[..., None]).to(q.dtype).view(kv_heads, count, group, dim).transpose(0, 1)
     lse = (sums.log() - minus_shift).view(kv_heads, count, group).transpose(0, 1)
-    return out.reshape(count, heads, dim), lse.reshape(count, heads)
+    return torch.cat([head.view(count, group, dim) for head in out], 1), lse.reshape(count, heads)
 
 
 def _weighted_sums(

@@ -1,0 +1,93 @@
+"""What the benchmarks share: models, prompts, and how a figure is printed."""
+
+import json
+import statistics
+import time
+from itertools import cycle, islice
+from pathlib import Path
+from random import Random
+
+from ringattn.haystack import village_sentences
+from ringattn.text import read_text
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "dtype": "bfloat16",
+    "rope_parameters": {
+        "rope_type": "llama3",
+        "rope_theta": 500000.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+
+
+def dummy_model(folder, **changes):
+    """Engine options for Llama-3.1-8B's shape with `changes`, and random weights."""
+    Path(folder, "config.json").write_text(json.dumps(LLAMA_8B | changes))
+    return {"model": str(folder), "load_format": "dummy"}
+
+
+def yarn(length, trained=8192):
+    """Engine options that make SmolLM2 valid for `length` tokens."""
+    factor = -(-length // trained)
+    return {"rope_parameters": {"rope_type": "yarn", "factor": float(factor)}} if factor > 1 else {}
+
+
+def text_of(file):
+    return read_text(file) if file else "".join(islice(village_sentences(Random(0)), 4000))
+
+
+def tokens_of(spec, file, count):
+    """The first `count` tokens of the file, repeated if it is too short. Without a tokenizer, random ones."""
+    if not spec.tokenizer:
+        return Random(0).choices(range(spec.arch.vocab_size), k=count)
+    return list(islice(cycle(spec.tokenizer.encode(text_of(file))), count))
+
+
+def seconds(function, *args, **kwargs):
+    started = time.perf_counter()
+    function(*args, **kwargs)
+    return time.perf_counter() - started
+
+
+def cold(llm, tokens, max_tokens=1):
+    llm.reset_prefix_cache()
+    out = llm.generate(tokens, max_tokens=max_tokens, ignore_eos=True)
+    assert out.cached_tokens == 0
+    return out
+
+
+def token_seconds(out):
+    return (out.total_s - out.ttft_s) / (len(out.token_ids) - 1)
+
+
+def in_turns(contenders, repeats):
+    """Each contender's figures. They take turns, so that a change in the host's speed hits all alike."""
+    figures = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, measure in contenders.items():
+            figures[name].append(measure())
+    return figures
+
+
+def summary(values):
+    spread = f" ({min(values):.3g} to {max(values):.3g})" if len(values) > 1 else ""
+    return f"{statistics.median(values):.3g}{spread}"
+
+
+def show(title, figures, unit="s"):
+    """Prints the figures, and returns their medians."""
+    print(f"{title}: " + "; ".join(f"{n} {summary(v)} {unit}" for n, v in figures.items()), flush=True)
+    return {name: statistics.median(values) for name, values in figures.items()}

@@ -1,0 +1,1 @@
+"""Scaling benchmarks: `measure` times one team, `sweep` runs the teams, and `show` presents the rows."""

@@ -1,0 +1,38 @@
+"""ringattn bench"""
+
+from typing import Annotated
+
+import typer
+
+from ringattn.cli.leading import lead
+from ringattn.cli.options import Encoding, Output, parse_numbers
+from ringattn.results import Results
+from ringattn.settings import BenchOptions, EngineOptions
+from ringattn.text import read_document
+
+
+def bench(
+    engine: EngineOptions,
+    options: BenchOptions,
+    lengths: Annotated[
+        str, typer.Option(help="Prompt lengths in tokens, with commas between.")
+    ] = "1024,4096",
+    rank_counts: Annotated[
+        str | None, typer.Option(help="Numbers of ranks to compare. Default: 1, 2, 4 and so on, up to all.")
+    ] = None,
+    file: Annotated[str | None, typer.Option(help="Text for the prompts. Default: random tokens.")] = None,
+    encoding: Encoding = None,
+    output: Output = None,
+) -> None:
+    """Test the ring, then measure how its speed scales."""
+    tokens = parse_numbers(lengths, "lengths")
+    with lead(engine) as team:
+        from ringattn.bench.show import show
+        from ringattn.bench.sweep import sweep
+
+        counts = sorted({min(2**power, team.size) for power in range(team.size.bit_length() + 1)})
+        counts = parse_numbers(rank_counts, "rank-counts", most=team.size) if rank_counts else counts
+        text = read_document(file, encoding) if file else None
+        results = Results("bench", output)
+        with results.shown_by(show):
+            sweep(team, options, tokens, counts, text, results)
