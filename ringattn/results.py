@@ -38,7 +38,7 @@ class Results:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"Cannot make the folder {folder}: {error.strerror}.") from None
-        self.facts = facts | {"complete": False}
+        self.facts: Row = facts | {"complete": False}
         self.rows: list[Row] = []
 
     def add(self, row: Row) -> None:

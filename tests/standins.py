@@ -4,6 +4,8 @@ import sys
 from types import SimpleNamespace
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 import torch.nn.functional as F
 
 
@@ -69,3 +71,33 @@ def install(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn_3", None)
     for name, function in (("flash", aten_flash), ("cudnn", aten_cudnn), ("efficient", aten_efficient)):
         monkeypatch.setattr(torch.ops.aten, f"_scaled_dot_product_{name}_attention", function)
+
+
+class Graph(TorchDispatchMode):
+    """As a CUDA graph, it replays the same operations on the same memory, and runs no Python of the model."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.replays = [], 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function is not torch.ops.aten._local_scalar_dense.default, "a capture cannot read a value"
+        result = function(*args, **(kwargs or {}))
+        self.calls.append((function, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        self.replays += 1
+        for function, args, kwargs, result in self.calls:
+            for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+def install_graphs(monkeypatch):
+    """Returns the list in which graphs appear."""
+    graphs = []
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graphs.append(Graph()) or graphs[-1])
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph, pool, capture_error_mode: graph)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+    return graphs

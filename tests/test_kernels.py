@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import SMALL_STEPS, expected_scores, make_model, random_tokens
+from tiny import SMALL_STEPS, expected_greedy, expected_scores, make_model, random_tokens
 from torch._dynamo.testing import CompileCounter
 
 from ringattn import LLM, InputError
@@ -116,3 +116,13 @@ def test_compiled_steps_do_not_compile_again_for_new_lengths(llama, monkeypatch)
             llm.generate(tokens, max_tokens=5)
             assert llm.score(tokens) == pytest.approx(expected_scores(llama, tokens), abs=1e-3)
     assert 0 < compiled == counter.frame_count
+
+
+def test_steps_of_few_tokens_replay_graphs(monkeypatch, tmp_path):
+    graphs = standins.install_graphs(monkeypatch)
+    folder, tokens = make_model(tmp_path, "qwen3", head_dim=16, num_hidden_layers=3), random_tokens(43)
+    with LLM(folder, **SMALL_STEPS) as llm:
+        llm.team.engine.model.capture_graphs(6)
+        assert llm.score(tokens) == pytest.approx(expected_scores(folder, tokens), abs=1e-3)
+        assert llm.generate(tokens, max_tokens=9, ignore_eos=True).token_ids == expected_greedy(folder, tokens, 9)
+    assert len(graphs) == 2 * 4 and graphs[0].replays > 8

@@ -1,0 +1,129 @@
+"""The parts of the GPU check. Lines that begin with "> " go into its summary."""
+
+import logging
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+
+from benchmarks.common import cold, dummy_model, seconds, token_seconds, tokens_of
+from ringattn import LLM, InputError
+from ringattn.devices import describe, synchronize
+from ringattn.kernels.choice import candidates, choose_kernel
+from ringattn.kernels.pointwise import pointwise_for
+from ringattn.layout import one_chunk
+from ringattn.ring import Ring
+from ringattn.schedule import plan_whole
+
+TINY = {"vocab_size": 512, "hidden_size": 512, "intermediate_size": 256, "num_hidden_layers": 2}
+
+
+def say(text):
+    print("".join(f"> {line}\n" for line in text.splitlines()), end="")
+
+
+class Parts:
+    def __init__(self, mode, folder):
+        self.on_gpu, self.folder = mode == "cuda", folder
+        self.device = torch.device("cuda", 0) if self.on_gpu else torch.device("cpu")
+        self.k = 1024 if self.on_gpu else 4  # tokens in a "K"
+        self.ranks = torch.cuda.device_count() if self.on_gpu else 2
+
+    def model(self, **changes):
+        return dummy_model(self.folder, **changes | ({} if self.on_gpu else TINY)) | {"device": self.device.type}
+
+    def long_prompt(self):
+        from benchmarks.peer import Transformers
+
+        with LLM(**self.model(), kv_cache_memory="18GiB") as llm:
+            say(f"{describe(self.device)}, torch {torch.__version__}, {llm.team.engine.ring.kernel.name} attention")
+            tokens = tokens_of(llm.team.spec, None, 128 * self.k - 64)
+            out = cold(llm, tokens, max_tokens=33)
+            say(f"First token at {len(tokens):,}: {out.ttft_s:.2f} s (target 9.5)")
+            say(f"Decode: {token_seconds(out) * 1000:.1f} ms a token (target 12)")
+            self.profile("decode", llm.generate, tokens, max_tokens=9, ignore_eos=True)
+            for length in (77, self.k + 11, 19 * self.k + 3):
+                first, again = (cold(llm, tokens[:length], max_tokens=2).total_s for _ in range(2))
+                say(f"New length {length:,}: {first:.3f} s, and again {again:.3f} s")
+            self.profile("prefill at 32K", cold, llm, tokens[: 32 * self.k])
+            llm.reset_prefix_cache()
+            peer = Transformers(llm, torch.bfloat16)
+            say(f"Log-probabilities are within {peer.check(llm, tokens[:600]):.3f} of transformers' on average")
+        theirs = min(peer.first_token(tokens) for _ in range(2))
+        say(f"transformers' first token: {theirs:.2f} s, {theirs / out.ttft_s:.2f} times ours")
+
+    def ring_share(self):
+        """Rank 3 of 8, with local copies in place of transfers."""
+
+        def pass_on(outgoing, incoming):
+            incoming.copy_(kv[: len(incoming)])
+            return lambda: None
+
+        q, kv = self.random(8 * self.k, 8 * self.k)
+        kernel = choose_kernel("auto", self.device, q.dtype, 32, 8, 128)
+        ring = Ring(SimpleNamespace(size=8, pass_on=pass_on), kernel, pointwise_for(self.device))
+        plan = plan_whole(one_chunk(8 * len(q), 8), 3, 4 * len(q))
+        taken = self.best_seconds(ring.attend, q, plan, lambda source: kv, 128**-0.5)
+        say(f"{kernel.name}: {2 * q.numel() * 8 * len(q) / taken / 1e12:.3g} TFLOP/s with merges (target 600)")
+
+    def kernels(self):
+        q, kv = self.random(8 * self.k, 128 * self.k)
+        for name in candidates(self.device, q.dtype):
+            try:
+                attend = choose_kernel(name, self.device, q.dtype, 32, 8, 128).attend
+            except InputError as error:
+                say(str(error))
+                continue
+            rectangle, square, decode = (
+                self.best_seconds(attend, q[:count], *kv[:keys].unbind(1), causal, 0.1)
+                for count, keys, causal in ((len(q), 4 * len(q), False), (len(q), len(q), True), (1, len(kv), False))
+            )
+            tera = q.numel() * len(q) / 1e12
+            rates = f"{16 * tera / rectangle:.3g} TFLOP/s full, {2 * tera / square:.3g} causal"
+            say(f"{name}: {rates}; decode reads {kv.nbytes / decode / 1e9:.0f} GB/s")
+
+    def tests(self):
+        self.command("pytest", "-q", "--tb=short", "tests/test_gpu.py", shown=slice(-8, None))
+
+    def scaling(self):
+        flags = [f"--{key.replace('_', '-')}={value}" for key, value in self.model(num_hidden_layers=4).items()]
+        flags += [f"--ranks={self.ranks}", f"--rank-counts=1,{self.ranks}", f"--lengths={64 * self.k}"]
+        self.command("ringattn", "bench", *flags, "--repeats=1", f"--output={self.folder}")
+
+    def command(self, *args, shown=slice(None)):
+        done = subprocess.run([sys.executable, "-m", *args], stdout=subprocess.PIPE, text=True)
+        print(done.stdout)
+        say("\n".join(done.stdout.splitlines()[shown]))
+        done.check_returncode()
+
+    def random(self, queries, keys):
+        shapes = (queries, 32, 128), (keys, 2, 8, 128)
+        return [torch.randn(shape, device=self.device, dtype=torch.bfloat16) for shape in shapes]
+
+    def best_seconds(self, function, *args):
+        def ten_times():
+            for _ in range(10):
+                function(*args)
+            synchronize(self.device)
+
+        return min(seconds(ten_times) for _ in range(3)) / 10
+
+    def profile(self, title, function, *args, **kwargs):
+        with torch.profiler.profile() as profile:
+            function(*args, **kwargs)
+        rows = {
+            event.key: event.self_device_time_total if self.on_gpu else event.self_cpu_time_total
+            for event in profile.key_averages()
+            if event.device_type.name.lower() == self.device.type
+        }
+        say(f"Profile of {title}, {sum(rows.values()) / 1000:.0f} ms in kernels:")
+        for key in sorted(rows, key=rows.get, reverse=True)[:5]:
+            say(f"  {rows[key] / 1000:8.1f} ms  {key[:90]}")
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="> %(message)s")
+    with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
+        getattr(Parts(sys.argv[2], scratch), sys.argv[1])()
