@@ -7,14 +7,16 @@ from ringattn.errors import InputError, RingError
 
 if TYPE_CHECKING:
     from ringattn.attention import ring_attention, shard, unshard
+    from ringattn.library import Document
     from ringattn.llm import LLM
     from ringattn.request import Completion
 
-__all__ = ["LLM", "Completion", "InputError", "RingError", "ring_attention", "shard", "unshard"]
+__all__ = ["LLM", "Completion", "Document", "InputError", "RingError", "ring_attention", "shard", "unshard"]
 
 _HOMES = {
     "LLM": "llm",
     "Completion": "request",
+    "Document": "library",
     "ring_attention": "attention",
     "shard": "attention",
     "unshard": "attention",

@@ -20,7 +20,9 @@ class Segment:
 class KVCache:
     def __init__(self, arch: Architecture, dtype: torch.dtype, device: torch.device, rank: int) -> None:
         self._row_shape = (2, arch.kv_heads, arch.head_dim)
-        self._layers, self._dtype, self._device, self._rank = arch.layers, dtype, device, rank
+        self._layers, self.dtype, self._device, self.rank = arch.layers, dtype, device, rank
+        self.heads = range(arch.kv_heads)
+        self.token_bytes = arch.layers * 2 * arch.kv_heads * arch.head_dim * dtype.itemsize
         self.segments: dict[int, Segment] = {}
 
     @property
@@ -28,10 +30,10 @@ class KVCache:
         return sum(layer.nbytes for segment in self.segments.values() for layer in segment.layers)
 
     def allocate(self, segment: int, layout: Layout, copy: tuple[int, int] | None = None) -> None:
-        shape = (layout.size(self._rank), *self._row_shape)
-        layers = [empty_kv(shape, self._dtype, self._device) for _ in range(self._layers)]
+        shape = (layout.size(self.rank), *self._row_shape)
+        layers = [empty_kv(shape, self.dtype, self._device) for _ in range(self._layers)]
         if copy:
-            rows = layout.row(self._rank, copy[1])
+            rows = layout.row(self.rank, copy[1])
             for layer, original in zip(layers, self.segments[copy[0]].layers, strict=True):
                 layer[:rows] = original[:rows]
         self.segments[segment] = Segment(layout, layers)
@@ -43,7 +45,7 @@ class KVCache:
             del self.segments[segment]
             return
         kept.layout = kept.layout.until(stop)
-        rows = kept.layout.size(self._rank)
+        rows = kept.layout.size(self.rank)
         if rows < len(kept.layers[0]):
             for index in range(self._layers):
                 kept.layers[index] = kept.layers[index][:rows].clone()
@@ -53,3 +55,11 @@ class KVCache:
 
     def fetch(self, layer: int, source: Source) -> Tensor:
         return self.segments[source.segment].layers[layer][source.rows.start : source.rows.stop]
+
+    def export(self, source: Source) -> Tensor:
+        """[layers, tokens, 2, heads, width] as stored, in host memory."""
+        return torch.stack([self.fetch(layer, source).cpu() for layer in range(self._layers)]).contiguous()
+
+    def restore(self, target: Source, heads: range, kv: Tensor) -> None:
+        for layer in range(self._layers):
+            self.fetch(layer, target)[:, :, heads.start : heads.stop] = kv[layer]

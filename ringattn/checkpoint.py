@@ -1,5 +1,6 @@
 """A checkpoint's files, in a folder or on the hub: its configs, and its tensors by name."""
 
+import hashlib
 import json
 import zlib
 from collections.abc import Callable, Mapping
@@ -53,13 +54,8 @@ class Checkpoint:
 
     def open_weights(self, shapes: Shapes, device: torch.device) -> TensorReader:
         """Check that the files hold exactly these tensors, before any is read."""
-        files: dict[str, Any] = {}
-        for path in self.weight_files():
-            try:
-                file = safe_open(path, "pt", device=str(device))
-            except (SafetensorError, OSError) as error:
-                raise InputError(f"{path} is {_damage(path) or f'unreadable ({error})'}.") from None
-            files |= dict.fromkeys(file.keys(), file)
+        self._loaded_stamps = self._stamps()
+        files = self._open(device)
         for name, shape in shapes.items():
             if name not in files:
                 raise InputError(f"The model {self.name} lacks the tensor {name}.")
@@ -84,6 +80,30 @@ class Checkpoint:
                     f"The model {self.name} has a tensor {name} that config.json does not explain."
                 )
         return lambda name: files[name].get_tensor(name)
+
+    def digests(self, names: list[str]) -> list[str]:
+        """A hash of each of these tensors, as they were loaded."""
+        files, found = self._open(torch.device("cpu")), []
+        for name in names:
+            data = files[name].get_tensor(name).view(torch.uint8).numpy()
+            found.append(f"{name} {hashlib.sha256(data).hexdigest()}\n")
+        if self._stamps() != self._loaded_stamps:
+            raise InputError(f"The weights in {self.folder} have changed since they were loaded. Start again.")
+        return found
+
+    def _stamps(self) -> list[tuple[int, int]]:
+        return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, self.weight_files())]
+
+    def _open(self, device: torch.device) -> dict[str, Any]:
+        """The open file of each tensor."""
+        files: dict[str, Any] = {}
+        for path in self.weight_files():
+            try:
+                file = safe_open(path, "pt", device=str(device))
+            except (SafetensorError, OSError) as error:
+                raise InputError(f"{path} is {_damage(path) or f'unreadable ({error})'}.") from None
+            files |= dict.fromkeys(file.keys(), file)
+        return files
 
     def _read_json(self, name: str) -> dict[str, Any]:
         path = self.folder / name

@@ -47,6 +47,23 @@ class Extend(NamedTuple):
     rotates: bool
 
 
+class Save(NamedTuple):
+    folder: str
+    path: list[tuple[int, int]]
+    salt: int
+
+
+class Restore(NamedTuple):
+    segment: int
+    folder: str
+    parts: list[dict[str, Any]]
+    salt: int
+
+
+class Digest(NamedTuple):
+    """Asks for a hash of each weight tensor."""
+
+
 class Report(NamedTuple):
     """Asks each rank for its figures, which also proves that it is alive."""
 
@@ -75,7 +92,7 @@ class Close(NamedTuple):
     pass
 
 
-Command = Load | Allocate | Shrink | Extend | Report | Probe | Subteam | Reply | Close
+Command = Load | Allocate | Shrink | Extend | Save | Restore | Digest | Report | Probe | Subteam | Reply | Close
 
 _BY_NAME = {kind.__name__: kind for kind in get_args(Command)}
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ringattn import devices, rope
+from ringattn import devices, kv_files, rope
 from ringattn.cache import KVCache
 from ringattn.checkpoint import random_weights
-from ringattn.commands import Allocate, Append, Command, Extend, Report, Shrink
-from ringattn.errors import InputError, RingError
+from ringattn.commands import Allocate, Append, Command, Digest, Extend, Report, Restore, Save, Shrink
+from ringattn.errors import InputError, PeerError, RingError
 from ringattn.kernels.choice import choose_kernel
 from ringattn.kernels.pointwise import pointwise_for
 from ringattn.model import Model, tensor_shapes
@@ -25,7 +25,7 @@ from ringattn.settings import format_size, parse_size
 from ringattn.sizing import LOGITS_AT_ONCE, Sizing
 from ringattn.spec import Spec
 from ringattn.step import StepAttention
-from ringattn.transport import Control, Membership, Transport
+from ringattn.transport import Control, Lifeline, Membership, Transport
 
 
 class Output(NamedTuple):
@@ -51,6 +51,7 @@ class Engine:
         self, spec: Spec, member: Membership, control: Control, on_layer: Callable[[int, int], None]
     ) -> None:
         options, arch = spec.options, spec.arch
+        self._checkpoint = spec.checkpoint
         self._control, self._busy_seconds = control, 0.0
         with control.together():
             self.device = devices.pick_device(options.device, member.local_rank)
@@ -86,6 +87,8 @@ class Engine:
         self.ring = Ring(Transport.connect(member, use_nccl, control.timeout), kernel, pointwise)
         self.cache = KVCache(arch, self.dtype, self.device, member.rank)
         self.kv_capacity = self._agree_on_capacity(sharers=sum(name == pool for name, _, _ in ranks))
+        watched = use_nccl and member.size > 1
+        self._lifeline = Lifeline(member, control.timeout, self.ring.transport.abort) if watched else None
         self._frequencies = lru_cache(64)(lambda horizon: rope.frequencies(arch.rope, horizon))
 
     def execute(self, command: Command) -> Any:
@@ -99,6 +102,14 @@ class Engine:
             case Extend():
                 with self.stepping():
                     return self._extend(command)
+            case Save():
+                return self._control.collect(lambda: kv_files.write_parts(self.cache, command, str(self._control.rank)))
+            case Restore():
+                with self._control.together(patient=False):
+                    return kv_files.read_parts(self.cache, command)
+            case Digest():
+                names = sorted(tensor_shapes(self.sizing.arch))[self._control.rank :: self._control.size]
+                return self._control.collect(lambda: self._checkpoint.digests(names))
             case Report():
                 return [RankReport(*figures) for figures in self._control.all_gather(self._figures())]
         raise TypeError(f"{type(command).__name__} is not for the engine.")
@@ -106,10 +117,19 @@ class Engine:
     @contextmanager
     def stepping(self) -> Iterator[None]:
         started = time.perf_counter()
-        with devices.on_out_of_memory(self._step_does_not_fit):
-            yield
-        devices.synchronize(self.device)  # so that progress and time shares are true
+        try:
+            with devices.on_out_of_memory(self._step_does_not_fit):
+                yield
+            devices.synchronize(self.device)  # so that progress and time shares are true
+        finally:
+            if self.ring.transport.aborted:  # whatever the step gave is void
+                raise PeerError("Another rank has ended, so the ring cannot go on.")
         self._busy_seconds += time.perf_counter() - started
+
+    def close(self) -> None:
+        self.ring.transport.close()
+        if self._lifeline:
+            self._lifeline.close()
 
     def _select_device(self) -> None:
         if self.device.type == "cuda":  # the choice holds for one thread only

@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A mistake that the user can correct. Every rank raises it, and an open engine stays usable."""
 
 
+class NotFoundError(InputError):
+    """The input names a document or a model that is not there."""
+
+
 class RingError(RuntimeError):
     """A rank died, hung or ran out of memory in the middle of a step. The engine cannot go on."""
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -14,6 +15,7 @@ def main(store_path: str, rank: str, size: str, timeout_seconds: str) -> None:
         shutil.rmtree(Path(store_path).parent, ignore_errors=True)
         os._exit(0)
 
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals all ranks, and rank 0 may drain
     threading.Thread(target=end_with_parent, daemon=True).start()
     logging.getLogger("ringattn").setLevel(logging.ERROR)
 

@@ -4,8 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Callable
+import time
 from pathlib import Path
 
 from ringattn.errors import RingError
@@ -45,17 +44,10 @@ class Followers:
             if not (process.stdout and process.stdout.readline()):
                 raise RingError(f"Rank {rank} ended with status {process.wait()} while it was starting.")
 
-    def watch(self, on_failure: Callable[[], None]) -> None:
-        def wait(process: subprocess.Popen[bytes]) -> None:
-            if process.wait():
-                on_failure()
-
-        for process in self._processes:
-            threading.Thread(target=wait, args=(process,), daemon=True).start()
-
     def killed(self) -> list[int]:
         """Ranks that SIGKILL ended, which is what the kernel sends when memory runs out."""
-        return [rank for rank, process in enumerate(self._processes, 1) if process.returncode == -9]
+        time.sleep(0.1)  # a process's sockets close before its status is there
+        return [rank for rank, process in enumerate(self._processes, 1) if process.poll() == -9]
 
     def close(self) -> None:
         for process in self._processes:

@@ -109,6 +109,10 @@ class Chunking:
     def rotates(self, step: range, prompt_length: int) -> bool:
         return len(step) > self.query_threshold and step.stop < prompt_length
 
+    def fullest(self, prompt_length: int, stop: int) -> int:
+        """The most tokens that any rank holds of a cold sequence."""
+        return max(map(self.lay_out([], prompt_length, stop).size, range(self.ranks)))
+
     def causal_work(self, length: int) -> list[int]:
         """Query-key pairs that each rank computes for a cold prompt."""
         layout = self.lay_out([], length, length)

@@ -4,11 +4,14 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from ringattn.commands import Reply, Report
+from ringattn.documents import Content
 from ringattn.engine import RankReport
 from ringattn.errors import InputError
+from ringattn.library import Document, Library
 from ringattn.progress import progress_bar
 from ringattn.request import Completion, Request
 from ringattn.scheduler import Scheduler
@@ -38,27 +41,27 @@ class LLM:
             self.__exit__(type(error))
             raise
 
-    def generate(self, prompt: Prompt, **sampling: Any) -> Completion:
-        """Continue a text or a list of token ids. No chat template is applied."""
-        return self._complete(lambda: self.team.spec.tokens(prompt), sampling)
+    def generate(self, prompt: Prompt, *, document: Document | str | None = None, **sampling: Any) -> Completion:
+        """Continue a text or a list of token ids, after `document` if one is given. No template is applied."""
+        return self._complete(lambda: self.prompt_tokens(prompt, document), sampling)
 
     def chat(
         self,
         messages: Sequence[Message],
         *,
+        document: Document | str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         **sampling: Any,
     ) -> Completion:
-        """Answer a conversation: `[{"role": "user", "content": "..."}]`."""
-        return self._complete(lambda: self.team.spec.chat_tokens(messages, chat_template_kwargs), sampling)
+        """Answer a conversation: `[{"role": "user", "content": "..."}]`. `document` opens its first question."""
+        return self._complete(lambda: self.chat_tokens(messages, chat_template_kwargs, document), sampling)
 
-    def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[str]:
+    def stream(self, prompt: Prompt, *, document: Document | str | None = None, **sampling: Any) -> Iterator[str]:
         """`generate`'s text, piece by piece."""
 
         def pieces() -> Iterator[str]:
-            yield from self.run(
-                Request(self.team.spec, self.team.spec.tokens(prompt), SamplingOptions.of(sampling))
-            )
+            tokens = self.prompt_tokens(prompt, document)
+            yield from self.run(Request(self.team.spec, tokens, SamplingOptions.of(sampling)))
 
         source = pieces()
         while (piece := self._on_rank_0(lambda: next(source, None))) is not None:
@@ -74,24 +77,43 @@ class LLM:
 
         return self._on_rank_0(logprobs)
 
+    def add_document(self, source: Prompt, *, system: str | None = None, raw: bool = False) -> Document:
+        """Prefill a text, or token ids, and keep its KV until it is deleted. `raw` is for `generate`."""
+        return self._document(lambda: self.pin(Content.of(self.team.spec, source, system, raw)))
+
+    def documents(self) -> list[Document]:
+        listed = self._locked(lambda: [asdict(self.library.describe(name)) for name in self.library.contents])
+        return [Document(**facts) for facts in listed]
+
+    def delete_document(self, document: Document | str) -> None:
+        self._locked(lambda: self.library.delete(_name(document)))
+
+    def save_document(self, document: Document | str, folder: str | os.PathLike[str]) -> None:
+        """Write the document and its KV to a new folder, which every rank must see."""
+        self._locked(lambda: self.library.save(_name(document), Path(folder)))
+
+    def load_document(self, folder: str | os.PathLike[str]) -> Document:
+        """Pin a saved document, on any number of ranks."""
+
+        def load() -> str:
+            with self._lock:
+                return self.library.load(Path(folder))
+
+        return self._document(load)
+
     def reports(self) -> list[RankReport]:
         """Each rank's share of the KV cache, the bytes that it has sent, and its peak memory."""
-
-        def gather() -> list[dict[str, Any]]:
-            with self._lock:
-                return [asdict(report) for report in self.team.run(Report())]
-
-        return [RankReport(**figures) for figures in self._on_rank_0(gather)]
+        gathered = self._locked(lambda: [asdict(report) for report in self.team.run(Report())])
+        return [RankReport(**figures) for figures in gathered]
 
     def reset_prefix_cache(self) -> None:
-        """Forget earlier prompts, so that the next one starts cold."""
+        """Forget earlier prompts, so that the next one starts cold. Documents stay."""
 
         def reset() -> None:
-            with self._lock:
-                self.scheduler.drop_cancelled()
-                self.scheduler.tree.clear(self.scheduler.in_use)
+            self.scheduler.drop_cancelled()
+            self.scheduler.tree.clear(self.scheduler.in_use)
 
-        self._on_rank_0(reset)
+        self._locked(reset)
 
     def close(self) -> None:
         with self._lock:
@@ -104,8 +126,29 @@ class LLM:
         with self._lock:
             self.team.__exit__(kind)
 
+    # The rest is for rank 0 alone: the command line, the service and the evaluations build on it.
+
+    def prompt_tokens(self, prompt: Prompt, document: Document | str | None) -> list[int]:
+        if document is None:
+            return self.team.spec.tokens(prompt)
+        return self.library.content(_name(document)).prompt_tokens(self.team.spec, prompt)
+
+    def chat_tokens(
+        self, messages: Sequence[Message], options: dict[str, Any] | None, document: Document | str | None
+    ) -> list[int]:
+        if document is None:
+            return self.team.spec.chat_tokens(messages, options)
+        return self.library.content(_name(document)).chat_tokens(self.team.spec, messages, options)
+
+    def pin(self, content: Content) -> str:
+        name = self.finish(self.library.pinning(content)).pin
+        assert name
+        with self._lock:
+            self.library.contents[name] = content
+        return name
+
     def run(self, request: Request) -> Iterator[str]:
-        """On rank 0: drive a request to its end, yielding its text. Leaving early cancels it."""
+        """Drive a request to its end, yielding its text. Leaving early cancels it."""
         with self._lock:
             self.scheduler.submit(request)
         try:
@@ -140,6 +183,7 @@ class LLM:
         _ = self.team.spec.tokenizer  # a damaged one is refused before the weights load
         self.team.load()
         self.scheduler = Scheduler(self.team)
+        self.library = Library(self.team, self.scheduler)
         if self.team.engine.device.type == "cuda":
             self.scheduler.warm_up()
 
@@ -150,6 +194,13 @@ class LLM:
             )
 
         return Completion(**self._on_rank_0(complete))
+
+    def _document(self, make: Callable[[], str]) -> Document:
+        return Document(**self._on_rank_0(lambda: asdict(self.library.describe(make()))))
+
+    def _locked(self, call: Callable[[], T]) -> T:
+        with self._lock:
+            return self._on_rank_0(call)
 
     def _on_rank_0(self, call: Callable[[], T]) -> T:
         """Runs `call` on rank 0 while the others follow. Its result or its InputError reaches them all."""
@@ -168,3 +219,7 @@ class LLM:
                 raise
             self.team.run(Reply(value))
             return value
+
+
+def _name(document: Document | str) -> str:
+    return document.id if isinstance(document, Document) else document

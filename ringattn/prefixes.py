@@ -101,8 +101,12 @@ class PrefixTree:
         for node, _ in reversed(path):  # a parent is always fresher than its children
             node.used_at = next(self._clock)
 
-    def clear(self, in_use: Iterable[Path]) -> None:
-        for node, floor in self._evictable(_holds(in_use)):
+    def clear(self, in_use: Iterable[Path], under: Node | None = None) -> None:
+        """Evicts all that is not in use: everywhere, or in one node and its descendants."""
+        doomed = [under] if under else list(self._roots)
+        for node in doomed:
+            doomed += node.children
+        for node, floor in self._evictable(_holds(in_use), doomed):
             self._shrink(node, floor)
 
     def tokens_by_rank(self, in_use: Iterable[Path] | None = None) -> list[int]:
@@ -126,7 +130,7 @@ class PrefixTree:
         for node in self._nodes:
             if not node.has_writer and node.filled < node.layout.stop:
                 self._shrink(node, node.filled)
-        for node, floor in self._evictable(holds):
+        for node, floor in self._evictable(holds, self._nodes):
             while node.layout.stop > floor:
                 if (missing := self._shortfall(layout, self._everything())) <= 0:
                     return
@@ -134,9 +138,9 @@ class PrefixTree:
                 cut = max(missing * self._chunking.ranks, (node.layout.stop - floor) // 8, self._short)
                 self._shrink(node, max(floor, node.layout.stop - cut))
 
-    def _evictable(self, holds: dict[Node, int]) -> Iterator[tuple[Node, int]]:
+    def _evictable(self, holds: dict[Node, int], nodes: list[Node]) -> Iterator[tuple[Node, int]]:
         """Segments in the order of eviction, each with the position down to which nothing needs it."""
-        for node in sorted(self._nodes, key=lambda node: (node.used_at, -node.layout.start)):
+        for node in sorted(nodes, key=lambda node: (node.used_at, -node.layout.start)):
             floor = max(
                 [holds.get(node, node.layout.start), *(child.layout.start for child in node.children)]
             )

@@ -35,6 +35,7 @@ class Request:
     options: SamplingOptions
     top_logprobs: int | None = None  # with a number, tokens are scored, and that many alternatives listed
     score_from: int | None = None  # the first prompt token to score, at least 1
+    pin: str | None = None  # the name under which the prompt's KV is kept from eviction
     notify: Callable[[], None] = lambda: None
 
     generated: list[int] = field(default_factory=list)
@@ -46,7 +47,7 @@ class Request:
     finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
     error: Exception | None = None
     cancelled: bool = False
-    submitted_at: float = field(default_factory=time.perf_counter)
+    submitted_at: float = 0.0
     first_token_at: float | None = None
     finished_at: float | None = None
 
@@ -69,6 +70,9 @@ class Request:
     def tokens(self, positions: range) -> list[int]:
         first, stop = (max(0, position - len(self.prompt)) for position in (positions.start, positions.stop))
         return self.prompt[positions.start : positions.stop] + self.generated[first:stop]
+
+    def start_clock(self) -> None:
+        self.submitted_at = time.perf_counter()
 
     def cancel(self) -> None:
         self.cancelled = True

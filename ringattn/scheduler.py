@@ -35,6 +35,7 @@ class Scheduler:
         self.tree = PrefixTree(team.run, self.chunking, team.engine.kv_capacity)
         self.waiting: list[Request] = []
         self.running: list[Running] = []
+        self.pinned: dict[str, Path] = {}
         self._short_seconds = 0.0  # what short work may still take before the next long chunk
         self._oldest_turn = False
 
@@ -44,7 +45,7 @@ class Scheduler:
 
     @property
     def in_use(self) -> list[Path]:
-        return [entry.path for entry in self.running]
+        return [*self.pinned.values(), *(entry.path for entry in self.running)]
 
     def warm_up(self) -> None:
         """Runs each kind of step once, so that no request waits for a compiler or for NCCL to connect."""
@@ -59,10 +60,15 @@ class Scheduler:
                 self.step()
             self.tree.clear(self.in_use)
 
+    def answer_room(self, prompt_length: int) -> int:
+        """The longest answer that is sure to fit after such a prompt, in the limit and in an empty cache."""
+        chunking = self.chunking
+        even = (self.tree.capacity // chunking.block_size - 1) * chunking.block_size * chunking.ranks
+        return max(1, min(self._team.spec.max_model_len, even) - prompt_length)
+
     def check_fit(self, request: Request) -> None:
-        """Refuses a request that even an empty cache could not hold."""
-        layout = self.chunking.lay_out([], len(request.prompt), request.final_length)
-        needed = max(map(layout.size, range(self.chunking.ranks)))
+        """Refuses a request that even an empty cache could not hold. Any thread may call it."""
+        needed = self.chunking.fullest(len(request.prompt), request.final_length)
         if needed > self.tree.capacity:
             need, budget = (
                 format_size(n * self._sizing.kv_token_bytes) for n in (needed, self.tree.capacity)
@@ -75,7 +81,13 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         self.check_fit(request)
+        request.start_clock()
         self.waiting.append(request)
+
+    def unpin(self, name: str) -> None:
+        """Frees a document's KV, as far as no running request reads it."""
+        if path := self.pinned.pop(name, None):
+            self.tree.clear(self.in_use, under=path[0].node)
 
     def step(self) -> None:
         """Runs one chunk of a long prompt, or one batch of decodes and short prompts."""
@@ -136,7 +148,10 @@ class Scheduler:
         if path is None and not self.running:  # a prefix may lie less evenly on the ranks than a fresh prompt
             prefix, path = [], self.tree.grow([], tokens, stop, limit, self.in_use)
             if path is None:
-                raise InputError("The KV cache has no room for this request. Raise --kv-cache-memory.")
+                raise InputError(
+                    f"The KV cache has no room for this request beside {len(self.pinned)} document(s). "
+                    "Delete one, ask for fewer tokens, or raise --kv-cache-memory."
+                )
         if path is None:
             return False
         self.running.append(Running(request, path, len(tokens)))
@@ -193,7 +208,9 @@ class Scheduler:
             reason, error = "error", failure
 
         if reason:
-            self._leave(entry)
+            path = self._leave(entry)
+            if request.pin and not error and not request.cancelled:
+                self.pinned[request.pin] = path
             request.finish(reason, error)
             return
         if node.filled == node.layout.stop:

@@ -1,6 +1,7 @@
 """The ranks as a team: rank 0 gives commands, and the others follow."""
 
 import gc
+import hashlib
 import logging
 import os
 import weakref
@@ -13,7 +14,7 @@ from typing import Any, Self
 import torch
 
 from ringattn import probes
-from ringattn.commands import Close, Command, Load, Probe, Reply, Subteam, decode, encode
+from ringattn.commands import Close, Command, Digest, Load, Probe, Reply, Subteam, decode, encode
 from ringattn.devices import core_count
 from ringattn.engine import Engine
 from ringattn.errors import InputError, PeerError, RingError
@@ -72,6 +73,13 @@ class Team:
     def spec(self) -> Spec:
         return Spec(self.options)
 
+    @cached_property
+    def weights_digest(self) -> str:
+        """On rank 0: equal for equal weights, however they are filed. Each rank reads a share of them."""
+        if self.options.load_format == "dummy":
+            return f"dummy on {self.engine.device.type}"
+        return hashlib.sha256("".join(sorted(self.run(Digest()))).encode()).hexdigest()
+
     @property
     def closed(self) -> bool:
         return not self._release.alive
@@ -88,8 +96,6 @@ class Team:
             spec.checkpoint.weight_files()  # one download for this host
         self.run(Load(asdict(self.options) | {"revision": spec.checkpoint.revision}))
         engine = self.engine
-        if self.followers:  # NCCL would wait for a dead rank until its timeout
-            self.followers.watch(engine.ring.transport.abort)
         log.info(
             "%d rank%s on %s, %s, %s attention; KV budget %s a rank",
             *(self.size, "s" * (self.size > 1), engine.device.type, str(engine.dtype).removeprefix("torch.")),
@@ -111,10 +117,10 @@ class Team:
         except InputError:
             raise
         except BaseException as error:
-            killed = self.followers.killed() if self.followers else []
+            killed = self.followers.killed() if self.followers and isinstance(error, PeerError) else []
             if self.size > 1 or isinstance(error, RingError):  # alone, an interrupted step harms nothing
                 self.abandon()
-            if killed and isinstance(error, PeerError):
+            if killed:
                 raise PeerError(
                     f"Rank {killed[0]} was killed, so the ring cannot go on. If the host ran out of memory, "
                     "lower --kv-cache-memory or --ranks."
@@ -187,7 +193,7 @@ class Team:
             spec = self.spec
         with progress_bar("Loading layers", shown=not self.rank) as advance:
             self.engine = Engine(spec, self._member, self.control, advance)
-        self._cleanup.callback(self.engine.ring.transport.close)
+        self._cleanup.callback(self.engine.close)
 
     def _join_subteam(self, size: int, name: str) -> "Team | None":
         gc.collect()  # the last one's weights, which refer to themselves

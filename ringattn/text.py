@@ -1,5 +1,6 @@
 """Text to tokens and back: files, the chat template, and a stream that knows its stop strings."""
 
+import inspect
 import json
 import re
 import secrets
@@ -12,6 +13,8 @@ from typing import Any
 from ringattn.errors import InputError
 
 Message = dict[str, Any]
+
+_TEMPLATE_SWITCHES = {"add_generation_prompt", "continue_final_message", "tools", "documents"}
 
 
 def read_text(path: str | Path, encoding: str | None = None) -> str:
@@ -58,6 +61,8 @@ class Tokenizer:
         spellings = sorted(map(re.escape, self._controls), key=len, reverse=True)
         self._control_pattern = "|".join(spellings) or "(?!)"
         self._secret = secrets.token_hex(16)
+        self._word = _encode(self.backend, "a", False)
+        self._word_text = self.decode(self._word)
 
     @staticmethod
     def exists_in(folder: Path) -> bool:
@@ -84,22 +89,28 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.backend.decode(list(tokens), skip_special_tokens)
 
+    def spell(self, token: int) -> str:
+        """A token's text within a sentence, where some tokenizers give it a space that they drop at the start."""
+        return self.decode([*self._word, token], skip_special_tokens=False).removeprefix(self._word_text)
+
     def encode_chat(
         self, messages: Sequence[Message], template_options: dict[str, Any], check_size: Callable[[int], None]
     ) -> list[int]:
         """Only the template can write a control token; one that a message spells stays text."""
         if not self.has_template:
             raise InputError("This model has no chat template. Give it a plain prompt instead.")
-        if not isinstance(messages, list | tuple) or not messages:
-            raise InputError("messages must be a non-empty list of {'role': ..., 'content': ...}.")
+        # These are arguments of transformers, not variables of the template. `chat_template` would run code.
+        reserved = set(inspect.signature(self._wrapper.apply_chat_template).parameters) - _TEMPLATE_SWITCHES
+        if refused := sorted(reserved & template_options.keys()):
+            raise InputError(f"chat_template_kwargs cannot set {refused[0]}.")
         # Break each such spelling with a secret, so that those left after rendering are the template's.
         opening = re.compile(f"(?={self._control_pattern}).", re.DOTALL)
         chat, options = _map_strings(
-            [[_with_plain_content(message) for message in messages], template_options],
+            [plain_messages(messages), template_options],
             lambda text: opening.sub(rf"\g<0>{self._secret}", text),
         )
         try:
-            options = {"add_generation_prompt": True} | options
+            options = {"add_generation_prompt": not options.get("continue_final_message")} | options
             text = self._wrapper.apply_chat_template(chat, tokenize=False, **options)
         except Exception as error:  # a template is a program, and raises what it likes
             raise InputError(f"The chat template refuses these messages: {error}") from None
@@ -145,6 +156,13 @@ def _encode(backend: Any, text: str, add_special_tokens: bool) -> list[int]:
         ) from None
     # The batch call releases the GIL and computes no offsets.
     return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+
+def plain_messages(messages: Sequence[Message]) -> list[Message]:
+    """The chat, checked, with each content as one string."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise InputError("messages must be a non-empty list of {'role': ..., 'content': ...}.")
+    return [_with_plain_content(message) for message in messages]
 
 
 def _with_plain_content(message: Any) -> Message:

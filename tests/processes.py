@@ -13,11 +13,19 @@ ENVIRONMENT = os.environ | {
 }
 
 
+def launcher(ranks):
+    return ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks else []
+
+
 def command(*args, torchrun=0):
-    launcher = (
-        ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={torchrun}"] if torchrun else []
-    )
-    return [sys.executable, *launcher, "-m", "ringattn", *map(str, args)]
+    return [sys.executable, *launcher(torchrun), "-m", "ringattn", *map(str, args)]
+
+
+def serving(model, *flags, torchrun=0, env=ENVIRONMENT, **options):
+    from benchmarks.serving import Server
+
+    small = ["--dtype=float32", "--device=cpu", "--block-size=4", "--chunk-size=8", "--query-threshold=16"]
+    return Server("--model", model, *small, *flags, launcher=launcher(torchrun), env=env, **options)
 
 
 def run(*args, torchrun=0, **options):

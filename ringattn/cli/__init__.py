@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from ringattn.cli import bench, demo, generate
+from ringattn.cli import bench, demo, generate, prefill, serve
 from ringattn.cli.options import expand_options
 from ringattn.errors import InputError, PeerError, RingError
 
@@ -22,7 +22,7 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (generate.generate, bench.bench, demo.demo):
+    for command in (generate.generate, prefill.prefill, serve.serve, bench.bench, demo.demo):
         app.command()(expand_options(command))
     return app
 

@@ -32,7 +32,7 @@ def demo(engine: EngineOptions = _LAPTOP) -> None:
 
         llm = LLM(team)
         log.info(f"Planted: the secret pass code is {_CODE}.")
-        begun = {"add_generation_prompt": False, "continue_final_message": True}
+        begun = {"continue_final_message": True}
         out = llm.chat(messages, chat_template_kwargs=begun, max_tokens=16, stop=".")
         trained = team.spec.arch.rope.trained_length
         print(f"After {out.prompt_tokens:,} tokens (trained for {trained:,}): the pass code is{out.text}.")

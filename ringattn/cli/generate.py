@@ -4,12 +4,13 @@ import json
 import logging
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ringattn.cli.leading import lead
-from ringattn.cli.options import Encoding
+from ringattn.cli.options import Encoding, Raw, System
 from ringattn.errors import InputError
 from ringattn.settings import EngineOptions, SamplingOptions, format_size
 from ringattn.text import read_document
@@ -29,8 +30,11 @@ def generate(
         list[str] | None, typer.Option(help="A text document, or - for stdin. May be repeated.")
     ] = None,
     encoding: Encoding = None,
-    system: Annotated[str | None, typer.Option(help="The chat's system message.")] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    document: Annotated[
+        Path | None, typer.Option(help="A folder from `ringattn prefill`. Its text comes first.")
+    ] = None,
+    system: System = None,
+    raw: Raw = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print one JSON object instead of the text.")
     ] = False,
@@ -39,20 +43,25 @@ def generate(
     if not prompt and not file:
         raise InputError("Give --prompt, --file or both.")
     with lead(engine) as team:
+        from ringattn import saved
         from ringattn.llm import LLM
         from ringattn.request import Request
 
+        spec, content = team.spec, saved.read(document)[0].content if document else None
         text = "\n\n".join(filter(None, [*(read_document(path, encoding) for path in file or ()), prompt]))
-        if not raw and team.spec.require_tokenizer().has_template:
+        if not raw and not (content and content.raw) and spec.require_tokenizer().has_template:
             opening = [] if system is None else [{"role": "system", "content": system}]
-            tokens = team.spec.chat_tokens([*opening, {"role": "user", "content": text}])
+            chat = [*opening, {"role": "user", "content": text}]
+            tokens = content.chat_tokens(spec, chat, None) if content else spec.chat_tokens(chat)
         elif system is None:
-            tokens = team.spec.tokens(text)
+            tokens = content.prompt_tokens(spec, f"\n\n{text}") if content else spec.tokens(text)
         else:
             raise InputError("--system needs a chat template, and cannot go with --raw.")
-        request = Request(team.spec, tokens, sampling)
+        request = Request(spec, tokens, sampling)
 
         llm = LLM(team)
+        if document:
+            llm.load_document(document)
         for piece in llm.run(request):
             if not as_json:
                 sys.stdout.write(piece)

@@ -18,6 +18,8 @@ from ringattn.text import read_text
 Encoding = Annotated[
     str | None, typer.Option(help="Encoding of the files. Default: UTF-8, or what a byte order mark says.")
 ]
+System = Annotated[str | None, typer.Option(help="The chat's system message.")]
+Raw = Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")]
 Output = Annotated[
     Path | None, typer.Option(help="A new folder for the JSON and the plot. Default: one under results/.")
 ]

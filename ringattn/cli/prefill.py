@@ -1,0 +1,35 @@
+"""ringattn prefill"""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ringattn.cli.leading import lead
+from ringattn.cli.options import Encoding, Raw, System
+from ringattn.settings import EngineOptions
+from ringattn.text import read_document
+
+log = logging.getLogger(__name__)
+
+
+def prefill(
+    engine: EngineOptions,
+    file: Annotated[list[str], typer.Option(help="A text document, or - for stdin. May be repeated.")],
+    save: Annotated[Path, typer.Option(help="A new folder for the document and its KV.")],
+    encoding: Encoding = None,
+    system: System = None,
+    raw: Raw = False,
+) -> None:
+    """Read a document once and save its KV, for `generate --document` or `serve --document-dir`."""
+    with lead(engine) as team:
+        from ringattn.documents import Content
+        from ringattn.llm import LLM
+        from ringattn.saved import check_free
+
+        content = Content.of(team.spec, "\n\n".join(read_document(path, encoding) for path in file), system, raw)
+        check_free(save)
+        llm = LLM(team)
+        llm.save_document(llm.pin(content), save)
+        log.info(f"Saved {len(content.tokens):,} tokens to {save}")

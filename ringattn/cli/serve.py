@@ -1,0 +1,20 @@
+"""ringattn serve"""
+
+import os
+import signal
+from dataclasses import replace
+
+from ringattn.cli.leading import lead
+from ringattn.settings import EngineOptions, ServeOptions
+
+
+def serve(engine: EngineOptions, options: ServeOptions) -> None:
+    """Serve OpenAI's protocol, with documents that are prefilled once and asked many times."""
+    if options.api_key is None:
+        options = replace(options, api_key=os.environ.get("RINGATTN_API_KEY") or None)
+    if os.environ.get("RANK", "0") != "0":  # torchrun signals every rank, and rank 0 needs them to drain
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with lead(engine) as team:
+        from ringattn.service.running import run_service
+
+        run_service(team, options)
