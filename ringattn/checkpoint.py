@@ -23,12 +23,15 @@ class Checkpoint:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision = name, revision
         self.folder = Path(name).expanduser()
+        self._config_name = "config.json"
+        if self.folder.suffix == ".json" and self.folder.is_file():  # enough for all that needs no weights
+            self.folder, self._config_name = self.folder.parent, self.folder.name
         self._on_hub = not self.folder.is_dir()
         if self._on_hub:
             if self.folder.exists() or name.startswith(("/", ".", "~")):
                 raise InputError(f"The model {name} is not a folder. Give the folder that holds config.json.")
             self._download(["*.json", "*.jinja", "tokenizer.model", "merges.txt"], shown=False)
-        self.config = self._read_json("config.json")
+        self.config = self._read_json(self._config_name)
         if not self.config:
             raise InputError(f"The model {name} has no config.json.")
 
@@ -42,6 +45,8 @@ class Checkpoint:
         }
 
     def weight_files(self) -> list[Path]:
+        if self._config_name != "config.json":
+            raise InputError(f"{self.name} is only a config. Give the model's folder, or --load-format dummy.")
         names = sorted(set(self._read_json(_INDEX).get("weight_map", {}).values())) or ["model.safetensors"]
         if self._on_hub and not all((self.folder / name).is_file() for name in names):
             self._download(names, shown=True)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, Self, get_args
@@ -31,6 +32,14 @@ def format_size(size: float) -> str:
     return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size:.0f} B"
 
 
+def without_repeats(pairs: list[tuple[Any, Any]], origin: object) -> dict[Any, Any]:
+    """A mapping from a file. Parsers would let the last of two equal keys win."""
+    for key, count in Counter(str(key).replace("-", "_") for key, _ in pairs).items():
+        if count > 1:
+            raise InputError(f"{origin} sets {key} twice.")
+    return dict(pairs)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Checks each field against its type and its rules."""
@@ -56,8 +65,9 @@ def _check(name: str, value: Any, types: tuple[Any, ...], rules: Mapping[str, An
         return
     if isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"{name} must be finite, not {value}.")
-    if "choices" in rules and value not in rules["choices"]:
-        raise unknown(name, value, rules["choices"])
+    for item in value if isinstance(value, list) else [value]:
+        if "choices" in rules and item not in rules["choices"]:
+            raise unknown(name, item, rules["choices"])
     if "least" in rules and value < rules["least"]:
         raise InputError(f"{name} must be at least {rules['least']}, not {value}.")
     if "above" in rules and value <= rules["above"]:
@@ -133,18 +143,12 @@ MEASURES = ("attention", "prefill", "follow-up", "decode")
 
 @dataclass(frozen=True, kw_only=True)
 class BenchOptions(Options):
-    measure: Sequence | None = option(None, f"One of {', '.join(MEASURES)}. May be repeated. Default: all.")
+    measure: Sequence | None = option(None, "May be repeated. Default: all.", choices=MEASURES)
     scaling: str = option("strong", "weak multiplies each length by the ranks.", choices=("strong", "weak"))
     new_tokens: int = option(32, "Tokens of a follow-up, and tokens to decode.", least=1)
     warmup: int = option(1, "Runs before the timed ones.", least=0)
     repeats: int = option(3, "Timed runs, of which the median counts.", least=1)
     trace: bool = option(False, "Also write a torch.profiler trace of rank 0 for each row.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in self.measure or ():
-            if name not in MEASURES:
-                raise unknown("measure", name, MEASURES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,3 +169,25 @@ class ServeOptions(Options):
         parse_size(self.max_body_size)
         if self.api_key is not None and not self.api_key.strip():
             raise InputError("api_key is empty.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeedleOptions(Options):
+    mode: Sequence | None = option(None, "One needle, or several at once. Default: both.", choices=("single", "several"))
+    distractors: int = option(3, "With several needles, how many more are never asked for.", least=0)
+    trials: int = option(1, "Needles for each length and depth.", least=1)
+    seed: int = option(0, "Decides the codes and the made-up text.")
+    raw: bool = option(False, "Leave out the chat template.")
+
+    @property
+    def modes(self) -> list[str]:
+        return list(dict.fromkeys(self.mode or ("single", "several")))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(Options):
+    max_tokens: int = option(64, "Most tokens of each answer.", least=1)
+    raw: bool = option(False, "Continue each prompt, without the chat template.")
+    max_drop: float | None = option(None, "Most accuracy that may be lost: 0.05 is five points.", least=0, most=1)
+    min_agreement: float | None = option(None, "Least share of answers that must be equal.", least=0, most=1)
+    max_divergence: float | None = option(None, "Most that log-probabilities may differ, on average.", least=0)

@@ -86,6 +86,10 @@ class Tokenizer:
         bos = self._wrapper.bos_token
         return _encode(self.backend, text, add_special_tokens and not (bos and text.startswith(bos)))
 
+    def encode_plain(self, text: str) -> list[int]:
+        """Text alone: nothing is added, and what spells a control token stays text."""
+        return _encode(self._twin[0] if re.search(self._control_pattern, text) else self.backend, text, False)
+
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.backend.decode(list(tokens), skip_special_tokens)
 

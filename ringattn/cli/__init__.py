@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from ringattn.cli import bench, demo, generate, prefill, serve
+from ringattn.cli import bench, demo, evaluate, generate, prefill, serve
 from ringattn.cli.options import expand_options
 from ringattn.errors import InputError, PeerError, RingError
 
@@ -22,8 +22,12 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (generate.generate, prefill.prefill, serve.serve, bench.bench, demo.demo):
-        app.command()(expand_options(command))
+    for command in (generate.generate, prefill.prefill, serve.serve, bench.bench, evaluate.rope, demo.demo):
+        app.command()(expand_options(command))  # type: ignore[arg-type]
+    checks = typer.Typer(help="Check whether a long context really works.", no_args_is_help=True, rich_markup_mode=None)
+    for command in (evaluate.needle, evaluate.perplexity, evaluate.compare):
+        checks.command()(expand_options(command))  # type: ignore[arg-type]
+    app.add_typer(checks, name="eval")
     return app
 
 

@@ -4,7 +4,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import MISSING, Field, fields
+from dataclasses import MISSING, Field, asdict, fields
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -12,7 +12,7 @@ import typer
 import yaml
 
 from ringattn.errors import InputError, unknown
-from ringattn.settings import Options
+from ringattn.settings import EngineOptions, Options, without_repeats
 from ringattn.text import read_text
 
 Encoding = Annotated[
@@ -87,16 +87,22 @@ def parse_numbers(text: str, name: str, kind: type = int, least: float = 1, most
 
 def parse_json(text: str, name: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=lambda pairs: _without_repeats(pairs, name))
+        return json.loads(text, object_pairs_hook=lambda pairs: without_repeats(pairs, name))
     except json.JSONDecodeError as error:
         raise InputError(f"--{name.replace('_', '-')} is not valid JSON ({error}): {text}") from None
 
 
-def _without_repeats(pairs: list[tuple[Any, Any]], origin: object) -> dict[Any, Any]:
-    keys = [str(key).replace("-", "_") for key, _ in pairs]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
-        raise InputError(f"{origin} sets {repeated[0]} twice.")
-    return dict(pairs)
+def changed(engine: EngineOptions, changes: str, flag: str) -> tuple[str, EngineOptions]:
+    """A short label for `changes`, which are JSON or a YAML file, and `engine` with them."""
+    if changes.lstrip().startswith("{"):
+        values = {key.replace("-", "_"): value for key, value in parse_json(changes, flag).items()}
+        bare = re.sub('["{}]', "", json.dumps(values))
+        label = re.sub("rope_parameters: |rope_type: |: true", "", bare) or "as given"
+    else:
+        label, values = changes, read_config(Path(changes))
+    if values.get("ranks", engine.ranks) != engine.ranks:
+        raise InputError(f"--{flag} cannot change ranks. Give --ranks for the whole run.")
+    return label, EngineOptions.of(asdict(engine) | values)
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -104,7 +110,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
     class Loader(yaml.SafeLoader):
         def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-            return _without_repeats(self.construct_pairs(node, deep=True), path)
+            return without_repeats(self.construct_pairs(node, deep=True), path)
 
     # PyYAML follows YAML 1.1, in which 1e6 is a string.
     Loader.add_implicit_resolver(
