@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 # Each part of `gpu_parts`, and its share of the time. What one part leaves goes to those after it.
-SHARES = {"long_prompt": 130, "ring_share": 25, "kernels": 30, "tests": 110, "scaling": 60}
+SHARES = {"long_prompt": 130, "ring_share": 25, "kernels": 30, "offload": 60, "tests": 110, "scaling": 60}
 TOTAL_SECONDS = 520
 
 
@@ -50,7 +50,9 @@ def main():
         verdict = run_part(name, "cpu" if args.cpu else "cuda", limit, log)
         print(f"{name}: {verdict} in {time.monotonic() - started:.0f} s")
         lines = log.read_text().splitlines()
-        shown = [line[2:] for line in lines if line.startswith("> ")] + (lines[-8:] if verdict != "ok" else [])
+        shown = [line[2:] for line in lines if line.startswith("> ")] + (
+            lines[-8:] if verdict != "ok" else []
+        )
         print("".join(f"    {line[:160]}\n" for line in shown), end="", flush=True)
         failed += [name] * (verdict != "ok")
     print(f"Failed: {', '.join(failed) or 'nothing'}. Whole logs: {logs}")

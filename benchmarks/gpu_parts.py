@@ -12,9 +12,10 @@ from benchmarks.common import cold, dummy_model, seconds, token_seconds, tokens_
 from ringattn import LLM, InputError
 from ringattn.devices import describe, synchronize
 from ringattn.kernels.choice import candidates, choose_kernel
+from ringattn.kernels.encoding import Encoding
 from ringattn.kernels.pointwise import pointwise_for
 from ringattn.layout import one_chunk
-from ringattn.ring import Ring
+from ringattn.ring import Ring, fetch_from
 from ringattn.schedule import plan_whole
 
 TINY = {"vocab_size": 512, "hidden_size": 512, "intermediate_size": 256, "num_hidden_layers": 2}
@@ -32,13 +33,17 @@ class Parts:
         self.ranks = torch.cuda.device_count() if self.on_gpu else 2
 
     def model(self, **changes):
-        return dummy_model(self.folder, **changes | ({} if self.on_gpu else TINY)) | {"device": self.device.type}
+        return dummy_model(self.folder, **changes | ({} if self.on_gpu else TINY)) | {
+            "device": self.device.type
+        }
 
     def long_prompt(self):
         from benchmarks.peer import Transformers
 
         with LLM(**self.model(), kv_cache_memory="18GiB") as llm:
-            say(f"{describe(self.device)}, torch {torch.__version__}, {llm.team.engine.ring.kernel.name} attention")
+            say(
+                f"{describe(self.device)}, torch {torch.__version__}, {llm.team.engine.ring.kernel.name} attention"
+            )
             tokens = tokens_of(llm.team.spec, None, 128 * self.k - 64)
             out = cold(llm, tokens, max_tokens=33)
             say(f"First token at {len(tokens):,}: {out.ttft_s:.2f} s (target 9.5)")
@@ -50,7 +55,9 @@ class Parts:
             self.profile("prefill at 32K", cold, llm, tokens[: 32 * self.k])
             llm.reset_prefix_cache()
             peer = Transformers(llm, torch.bfloat16)
-            say(f"Log-probabilities are within {peer.check(llm, tokens[:600]):.3f} of transformers' on average")
+            say(
+                f"Log-probabilities are within {peer.check(llm, tokens[:600]):.3f} of transformers' on average"
+            )
         theirs = min(peer.first_token(tokens) for _ in range(2))
         say(f"transformers' first token: {theirs:.2f} s, {theirs / out.ttft_s:.2f} times ours")
 
@@ -63,10 +70,14 @@ class Parts:
 
         q, kv = self.random(8 * self.k, 8 * self.k)
         kernel = choose_kernel("auto", self.device, q.dtype, 32, 8, 128)
-        ring = Ring(SimpleNamespace(size=8, pass_on=pass_on), kernel, pointwise_for(self.device))
+        ring = Ring(
+            SimpleNamespace(size=8, pass_on=pass_on), kernel, pointwise_for(self.device), Encoding(q.dtype)
+        )
         plan = plan_whole(one_chunk(8 * len(q), 8), 3, 4 * len(q))
-        taken = self.best_seconds(ring.attend, q, plan, lambda source: kv, 128**-0.5)
-        say(f"{kernel.name}: {2 * q.numel() * 8 * len(q) / taken / 1e12:.3g} TFLOP/s with merges (target 600)")
+        taken = self.best_seconds(ring.attend, q, plan, fetch_from(kv), 128**-0.5)
+        say(
+            f"{kernel.name}: {2 * q.numel() * 8 * len(q) / taken / 1e12:.3g} TFLOP/s with merges (target 600)"
+        )
 
     def kernels(self):
         q, kv = self.random(8 * self.k, 128 * self.k)
@@ -78,19 +89,53 @@ class Parts:
                 continue
             rectangle, square, decode = (
                 self.best_seconds(attend, q[:count], *kv[:keys].unbind(1), causal, 0.1)
-                for count, keys, causal in ((len(q), 4 * len(q), False), (len(q), len(q), True), (1, len(kv), False))
+                for count, keys, causal in (
+                    (len(q), 4 * len(q), False),
+                    (len(q), len(q), True),
+                    (1, len(kv), False),
+                )
             )
             tera = q.numel() * len(q) / 1e12
             rates = f"{16 * tera / rectangle:.3g} TFLOP/s full, {2 * tera / square:.3g} causal"
             say(f"{name}: {rates}; decode reads {kv.nbytes / decode / 1e9:.0f} GB/s")
 
+    def offload(self):
+        """A quarter of the layers, to fit the time. Each layer has the same work and the same transfers."""
+        options = self.model(num_hidden_layers=8) | {
+            "allow_extrapolation": True,
+            "max_model_len": 257 * self.k,
+        }
+        budget = 257 * self.k * 4096 * (8 if self.on_gpu else 2)
+        variants = {
+            "resident": {"kv_cache_memory": budget},
+            "half offloaded": {"kv_cache_memory": budget // 2, "kv_offload": True},
+            "int8": {"kv_cache_memory": budget, "kv_cache_dtype": "int8"},
+        }
+        first = None
+        for name, changes in variants.items():
+            with LLM(**options | changes) as llm:
+                out = cold(llm, tokens_of(llm.team.spec, None, 256 * self.k), max_tokens=4)
+            first = first or out
+            rate = f"{first.ttft_s / out.ttft_s:.0%} of the resident rate"
+            say(
+                f"{name}: 256K in {out.ttft_s:.2f} s, {rate}; decode {token_seconds(out) * 1000:.1f} ms a token"
+            )
+        say("The target for offloading is 90%.")
+
     def tests(self):
         self.command("pytest", "-q", "--tb=short", "tests/test_gpu.py", shown=slice(-8, None))
 
     def scaling(self):
-        flags = [f"--{key.replace('_', '-')}={value}" for key, value in self.model(num_hidden_layers=4).items()]
+        flags = [
+            f"--{key.replace('_', '-')}={value}" for key, value in self.model(num_hidden_layers=4).items()
+        ]
         flags += [f"--ranks={self.ranks}", f"--rank-counts=1,{self.ranks}", f"--lengths={64 * self.k}"]
         self.command("ringattn", "bench", *flags, "--repeats=1", f"--output={self.folder}")
+        if self.ranks % 2 == 0:
+            split = ["--tensor-parallel=2", f"--rank-counts={self.ranks}", f"--output={self.folder}/split"]
+            self.command(
+                "ringattn", "bench", *flags, *split, "--repeats=1", "--measure=prefill", "--measure=decode"
+            )
 
     def command(self, *args, shown=slice(None)):
         done = subprocess.run([sys.executable, "-m", *args], stdout=subprocess.PIPE, text=True)

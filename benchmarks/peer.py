@@ -12,7 +12,7 @@ from benchmarks.common import SMOL, cold, dummy_model, in_turns, seconds, show, 
 from ringattn import LLM
 from ringattn.checkpoint import random_weights
 from ringattn.devices import core_count
-from ringattn.model import tensor_shapes
+from ringattn.weights import tensor_shapes
 
 DECODED = 32
 
@@ -32,7 +32,7 @@ class Transformers:
                 self.model = AutoModelForCausalLM.from_config(config, **settings).requires_grad_(False)
             read = random_weights(tensor_shapes(spec.arch), self.device)
             for name, parameter in self.model.named_parameters():
-                parameter.copy_(read(name))
+                parameter.copy_(read(name, ()))
         else:
             model = AutoModelForCausalLM.from_pretrained(spec.checkpoint.folder, config=config, **settings)
             self.model = model.to(self.device)

@@ -47,7 +47,10 @@ def main():
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     options = {"model": args.model, "ranks": 2, "kv_cache_memory": "2GiB"} | yarn(16384)
-    flags = [f"--{key.replace('_', '-')}={json.dumps(v) if isinstance(v, dict) else v}" for key, v in options.items()]
+    flags = [
+        f"--{key.replace('_', '-')}={json.dumps(v) if isinstance(v, dict) else v}"
+        for key, v in options.items()
+    ]
     with Server(*flags) as server, LLM(**options) as llm, tempfile.TemporaryDirectory() as folder:
         tokens = tokens_of(llm.team.spec, args.file, 16384)
         starts = count(100)  # a first token of its own keeps each prompt cold

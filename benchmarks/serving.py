@@ -52,6 +52,8 @@ class Server:
 
     def metric(self, name):
         """The sum over its labels."""
-        with urlopen(Request(f"{self.url}/metrics", headers={"Authorization": f"Bearer {self.key}"})) as reply:
+        with urlopen(
+            Request(f"{self.url}/metrics", headers={"Authorization": f"Bearer {self.key}"})
+        ) as reply:
             families = text_string_to_metric_families(reply.read().decode())
             return sum(s.value for family in families for s in family.samples if s.name.endswith(name))

@@ -17,7 +17,17 @@ print(tokenizer.decode(model.generate(**inputs, min_new_tokens=32, max_new_token
 
 
 def main():
-    ours = ["-m", "ringattn", "generate", "--model", SMOL, "--prompt", PROMPT, "--max-tokens=32", "--ignore-eos"]
+    ours = [
+        "-m",
+        "ringattn",
+        "generate",
+        "--model",
+        SMOL,
+        "--prompt",
+        PROMPT,
+        "--max-tokens=32",
+        "--ignore-eos",
+    ]
     commands = {"ringattn": ours, "ringattn on 2": [*ours, "--ranks=2"], "transformers": ["-c", SCRIPT]}
     runs = {
         name: partial(seconds, subprocess.run, [sys.executable, *args], check=True, capture_output=True)

@@ -34,15 +34,26 @@ def make_hosts(stack, rate):
 def prefill_seconds(hosts, model, args):
     apart = hosts[0] != hosts[1]
     shared = {"WORLD_SIZE": "2", "MASTER_PORT": "29500", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
-    shared |= {"MASTER_ADDR": "10.77.0.1" if apart else "127.0.0.1", "GLOO_SOCKET_IFNAME": "wire" if apart else "lo"}
+    shared |= {
+        "MASTER_ADDR": "10.77.0.1" if apart else "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "wire" if apart else "lo",
+    }
     with tempfile.TemporaryDirectory() as output:
         bench = f"-m ringattn bench --measure prefill --rank-counts 2 --warmup 0 --repeats 1 --lengths {args.length}"
-        flags = [*bench.split(), "--model", model, "--output", output, *(["--file", args.file] if args.file else [])]
+        flags = [
+            *bench.split(),
+            "--model",
+            model,
+            "--output",
+            output,
+            *(["--file", args.file] if args.file else []),
+        ]
         for name, value in yarn(args.length).items():
             flags += [f"--{name.replace('_', '-')}", json.dumps(value)]
         ranks = [
             subprocess.Popen(
-                ["ip", "netns", "exec", host, sys.executable, *flags], env=os.environ | shared | {"RANK": str(rank)}
+                ["ip", "netns", "exec", host, sys.executable, *flags],
+                env=os.environ | shared | {"RANK": str(rank)},
             )
             for rank, host in enumerate(hosts)
         ]

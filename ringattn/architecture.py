@@ -1,6 +1,6 @@
 """A model's shape, read from its config.json. What is not implemented is refused here, by name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ringattn.errors import InputError
@@ -51,6 +51,11 @@ class Architecture:
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    def sliced(self, ways: int) -> "Architecture":
+        """The shape of the largest share, when tensor parallelism splits the model."""
+        split = ("heads", "kv_heads", "intermediate_size", "vocab_size")
+        return replace(self, **{name: -(-getattr(self, name) // ways) for name in split})
 
 
 def read_architecture(config: dict[str, Any], rope_override: dict[str, Any] | None = None) -> Architecture:

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ringattn.errors import InputError
 from ringattn.kernels.choice import choose_kernel
+from ringattn.kernels.encoding import Encoding
 from ringattn.kernels.pointwise import pointwise_for
 from ringattn.layout import Layout, one_chunk
-from ringattn.ring import Ring
+from ringattn.ring import Ring, fetch_from
 from ringattn.schedule import plan_whole
 from ringattn.transport import Transport
 
@@ -71,9 +72,8 @@ def ring_attention(
 
     plan = plan_whole(layout, transport.rank, _PARCEL, causal, window)
     kernel = choose_kernel(backend, q.device, q.dtype, q.shape[2], k.shape[2], q.shape[3])
-    out = Ring(transport, kernel, pointwise_for(q.device)).attend(
-        queries, plan, lambda source: kv[source.rows.start : source.rows.stop], scale or q.shape[3] ** -0.5
-    )
+    ring = Ring(transport, kernel, pointwise_for(q.device), Encoding(q.dtype))
+    out = ring.attend(queries, plan, fetch_from(kv), scale or q.shape[3] ** -0.5)
     return out.unflatten(1, (q.shape[0], q.shape[2])).transpose(0, 1)
 
 

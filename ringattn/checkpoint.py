@@ -16,7 +16,7 @@ from ringattn.errors import InputError
 
 _INDEX = "model.safetensors.index.json"
 Shapes = Mapping[str, tuple[int, ...]]
-TensorReader = Callable[[str], Tensor]
+TensorReader = Callable[[str, tuple[slice, ...]], Tensor]
 
 
 class Checkpoint:
@@ -46,7 +46,9 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         if self._config_name != "config.json":
-            raise InputError(f"{self.name} is only a config. Give the model's folder, or --load-format dummy.")
+            raise InputError(
+                f"{self.name} is only a config. Give the model's folder, or --load-format dummy."
+            )
         names = sorted(set(self._read_json(_INDEX).get("weight_map", {}).values())) or ["model.safetensors"]
         if self._on_hub and not all((self.folder / name).is_file() for name in names):
             self._download(names, shown=True)
@@ -84,7 +86,7 @@ class Checkpoint:
                 raise InputError(
                     f"The model {self.name} has a tensor {name} that config.json does not explain."
                 )
-        return lambda name: files[name].get_tensor(name)
+        return lambda name, index: files[name].get_slice(name)[index]
 
     def digests(self, names: list[str]) -> list[str]:
         """A hash of each of these tensors, as they were loaded."""
@@ -93,7 +95,9 @@ class Checkpoint:
             data = files[name].get_tensor(name).view(torch.uint8).numpy()
             found.append(f"{name} {hashlib.sha256(data).hexdigest()}\n")
         if self._stamps() != self._loaded_stamps:
-            raise InputError(f"The weights in {self.folder} have changed since they were loaded. Start again.")
+            raise InputError(
+                f"The weights in {self.folder} have changed since they were loaded. Start again."
+            )
         return found
 
     def _stamps(self) -> list[tuple[int, int]]:
@@ -140,13 +144,13 @@ class Checkpoint:
 def random_weights(shapes: Shapes, device: torch.device) -> TensorReader:
     """Weights that are the same on every rank and keep activations near unit size."""
 
-    def make(name: str) -> Tensor:
+    def make(name: str, index: tuple[slice, ...]) -> Tensor:
         tensor = torch.empty(shapes[name], device=device)
         if name.endswith("norm.weight"):
             return tensor.fill_(1)
         bound = (3 / tensor.shape[-1]) ** 0.5
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-        return tensor.uniform_(-bound, bound, generator=generator)
+        return tensor.uniform_(-bound, bound, generator=generator)[index]
 
     return make
 

@@ -92,7 +92,9 @@ class Close(NamedTuple):
     pass
 
 
-Command = Load | Allocate | Shrink | Extend | Save | Restore | Digest | Report | Probe | Subteam | Reply | Close
+Command = (
+    Load | Allocate | Shrink | Extend | Save | Restore | Digest | Report | Probe | Subteam | Reply | Close
+)
 
 _BY_NAME = {kind.__name__: kind for kind in get_args(Command)}
 

@@ -46,7 +46,7 @@ def free_memory(device: torch.device, sharers: int) -> int:
     """Bytes that this rank may still take, when `sharers` ranks draw on its memory."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return int(0.95 * torch.cuda.mem_get_info(device)[0]) // sharers
+        return torch.cuda.mem_get_info(device)[0] // sharers
     if sys.platform != "linux":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4 // sharers
     free = _proc_bytes("/proc/meminfo", "MemAvailable")

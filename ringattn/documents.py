@@ -47,7 +47,9 @@ class Content:
         stable = max(1, len(commonprefix(probes)) - _MARGIN)  # type: ignore[arg-type]
         after = len(probes[0]) - stable
         in_step = whole[-after - 16 :] == probes[0][-after - 16 :]
-        return replace(draft, tokens=whole[: max(1, len(whole) - after)], stand_in=probes[0][:stable] * in_step)
+        return replace(
+            draft, tokens=whole[: max(1, len(whole) - after)], stand_in=probes[0][:stable] * in_step
+        )
 
     def prompt_tokens(self, spec: Spec, prompt: Prompt) -> list[int]:
         """The document, continued by a raw prompt."""
@@ -58,11 +60,15 @@ class Content:
         document = self.tokens if self.text is None else spec.tokens(self.text)
         return spec.tokens(document + (spec.tokens(prompt) if len(prompt) else []))
 
-    def chat_tokens(self, spec: Spec, messages: Sequence[Message], options: dict[str, Any] | None) -> list[int]:
+    def chat_tokens(
+        self, spec: Spec, messages: Sequence[Message], options: dict[str, Any] | None
+    ) -> list[int]:
         """A chat whose first user message begins with the document."""
         if self.text is None:
             raise InputError("A document of token ids cannot go into a chat. Give its text instead.")
-        return self._quickly(spec, self.text, lambda text: self._render_chat(spec, text, messages, options or {}))
+        return self._quickly(
+            spec, self.text, lambda text: self._render_chat(spec, text, messages, options or {})
+        )
 
     def _quickly(self, spec: Spec, text: str, render: Callable[[str], list[int]]) -> list[int]:
         short = render(text[-_ENDING:])
@@ -72,7 +78,9 @@ class Content:
         spec.check_length(len(tokens))
         return tokens
 
-    def _render_chat(self, spec: Spec, text: str, messages: Sequence[Message], options: dict[str, Any]) -> list[int]:
+    def _render_chat(
+        self, spec: Spec, text: str, messages: Sequence[Message], options: dict[str, Any]
+    ) -> list[int]:
         chat = plain_messages(messages)
         first = next((index for index, message in enumerate(chat) if message["role"] == "user"), None)
         if first is None:

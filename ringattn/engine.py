@@ -1,10 +1,9 @@
 """One rank's model, cache and ring. Every rank executes the same commands in the same order."""
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,15 +16,18 @@ from ringattn.checkpoint import random_weights
 from ringattn.commands import Allocate, Append, Command, Digest, Extend, Report, Restore, Save, Shrink
 from ringattn.errors import InputError, PeerError, RingError
 from ringattn.kernels.choice import choose_kernel
+from ringattn.kernels.encoding import Encoding
 from ringattn.kernels.pointwise import pointwise_for
-from ringattn.model import Model, tensor_shapes
+from ringattn.mesh import Mesh
+from ringattn.model import Model
 from ringattn.ring import Ring
 from ringattn.sampling import Score, score
 from ringattn.settings import format_size, parse_size
-from ringattn.sizing import LOGITS_AT_ONCE, Sizing
+from ringattn.sizing import LOGITS_AT_ONCE, Sizing, check_mesh
 from ringattn.spec import Spec
 from ringattn.step import StepAttention
-from ringattn.transport import Control, Lifeline, Membership, Transport
+from ringattn.transport import Control, Membership
+from ringattn.weights import Weights, tensor_shapes
 
 
 class Output(NamedTuple):
@@ -39,6 +41,8 @@ class Output(NamedTuple):
 class RankReport:
     kv_tokens: int  # reserved, whether filled yet or not
     kv_bytes: int
+    offloaded_bytes: int  # of `kv_bytes`, those in host memory
+    weight_bytes: int
     kv_bytes_sent: int
     partial_bytes_sent: int
     peak_memory_bytes: int
@@ -50,45 +54,25 @@ class Engine:
     def __init__(
         self, spec: Spec, member: Membership, control: Control, on_layer: Callable[[int, int], None]
     ) -> None:
-        options, arch = spec.options, spec.arch
+        options, arch, ways = spec.options, spec.arch, spec.options.tensor_parallel
         self._checkpoint = spec.checkpoint
         self._control, self._busy_seconds = control, 0.0
         with control.together():
+            check_mesh(arch, ways, member.size, min(member.local_size, member.size))
             self.device = devices.pick_device(options.device, member.local_rank)
             self.dtype = devices.pick_dtype(options.dtype, arch.stored_dtype, self.device)
-            self.sizing = Sizing(arch, options, member.size, self.device.type, self.dtype.itemsize)
+            self.sizing = Sizing(arch, options, member.size // ways, self.device.type, self.dtype.itemsize)
             self._select_device()
-            shapes = tensor_shapes(arch)
-            dummy = options.load_format == "dummy"
-            read = (random_weights if dummy else spec.checkpoint.open_weights)(shapes, self.device)
-            with devices.on_out_of_memory(self._weights_do_not_fit):
-                kernel = choose_kernel(
-                    options.attention_backend,
-                    self.device,
-                    self.dtype,
-                    arch.heads,
-                    arch.kv_heads,
-                    arch.head_dim,
-                )
-                pointwise = pointwise_for(self.device)
-                self.model = Model(arch, read, self.dtype, pointwise, on_layer)
-                if self.device.type == "cuda":
-                    self.model.capture_graphs(options.max_num_seqs)
-            del read
-
-        pool = devices.memory_pool(self.device)
-        ranks = control.all_gather(
-            [pool, os.environ.get("NCCL_HOSTID"), f"{self.dtype} on {self.device.type}"]
-        )
-        if len(kinds := {kind for _, _, kind in ranks}) > 1:
-            raise InputError(f"The ranks differ: {' and '.join(sorted(kinds))}. Set --device and --dtype.")
-        # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
-        use_nccl = self.device.type == "cuda" and len(set(map(tuple, ranks))) == member.size
-        self.ring = Ring(Transport.connect(member, use_nccl, control.timeout), kernel, pointwise)
-        self.cache = KVCache(arch, self.dtype, self.device, member.rank)
-        self.kv_capacity = self._agree_on_capacity(sharers=sum(name == pool for name, _, _ in ranks))
-        watched = use_nccl and member.size > 1
-        self._lifeline = Lifeline(member, control.timeout, self.ring.transport.abort) if watched else None
+        self.mesh = Mesh(member, control, ways, self.device, self.dtype)
+        try:
+            with control.together(), devices.on_out_of_memory(self._weights_do_not_fit):
+                self._load(spec, on_layer)
+            resident, on_host = self._agree_on_capacity()
+        except BaseException:
+            self.mesh.close()
+            raise
+        self.kv_capacity = resident + on_host
+        self.cache = KVCache(self.sizing, self.ring.encoding, self.device, member.rank, resident)
         self._frequencies = lru_cache(64)(lambda horizon: rope.frequencies(arch.rope, horizon))
 
     def execute(self, command: Command) -> Any:
@@ -103,7 +87,9 @@ class Engine:
                 with self.stepping():
                     return self._extend(command)
             case Save():
-                return self._control.collect(lambda: kv_files.write_parts(self.cache, command, str(self._control.rank)))
+                return self._control.collect(
+                    lambda: kv_files.write_parts(self.cache, command, str(self._control.rank))
+                )
             case Restore():
                 with self._control.together(patient=False):
                     return kv_files.read_parts(self.cache, command)
@@ -111,7 +97,7 @@ class Engine:
                 names = sorted(tensor_shapes(self.sizing.arch))[self._control.rank :: self._control.size]
                 return self._control.collect(lambda: self._checkpoint.digests(names))
             case Report():
-                return [RankReport(*figures) for figures in self._control.all_gather(self._figures())]
+                return [RankReport(**figures) for figures in self._control.all_gather(asdict(self._report()))]
         raise TypeError(f"{type(command).__name__} is not for the engine.")
 
     @contextmanager
@@ -122,27 +108,42 @@ class Engine:
                 yield
             devices.synchronize(self.device)  # so that progress and time shares are true
         finally:
-            if self.ring.transport.aborted:  # whatever the step gave is void
+            if self.mesh.aborted:  # whatever the step gave is void
                 raise PeerError("Another rank has ended, so the ring cannot go on.")
         self._busy_seconds += time.perf_counter() - started
 
-    def close(self) -> None:
-        self.ring.transport.close()
-        if self._lifeline:
-            self._lifeline.close()
+    def _load(self, spec: Spec, on_layer: Callable[[int, int], None]) -> None:
+        options, local, group = spec.options, self.sizing.local, self.mesh.tensor
+        opener = random_weights if options.load_format == "dummy" else spec.checkpoint.open_weights
+        weights = Weights(
+            spec.arch, opener(tensor_shapes(spec.arch), self.device), self.dtype, group.rank, group.size
+        )
+        shape = local.heads, local.kv_heads, local.head_dim
+        kernel = choose_kernel(options.attention_backend, self.device, self.dtype, *shape)
+        pointwise = pointwise_for(self.device)
+        self.ring = Ring(
+            self.mesh.ring, kernel, pointwise, Encoding(self.dtype, self.sizing.quantized, pointwise)
+        )
+        self.model = Model(spec.arch, weights, pointwise, group, on_layer)
+        if self.device.type == "cuda" and group.size == 1:  # collectives stay out of graphs
+            self.model.capture_graphs(min(options.max_num_seqs, 64))
 
     def _select_device(self) -> None:
         if self.device.type == "cuda":  # the choice holds for one thread only
             torch.cuda.set_device(self.device)
 
-    def _agree_on_capacity(self, sharers: int) -> int:
-        """Tokens of KV that every rank can hold."""
-        stated = self.sizing.options.kv_cache_memory
-        if stated is None:
-            budget = devices.free_memory(self.device, sharers) - self.sizing.workspace_bytes
-        else:
-            budget = parse_size(stated)
-        return max(0, min(self._control.all_gather(budget)) // self.sizing.kv_token_bytes)
+    def _agree_on_capacity(self) -> tuple[int, int]:
+        """Tokens of KV that every rank can hold on its device, and in host memory."""
+        sizing, options = self.sizing, self.sizing.options
+        resident = sizing.kv_budget(devices.free_memory(self.device, self.mesh.ranks_on_device))
+        resident = resident if options.kv_cache_memory is None else parse_size(options.kv_cache_memory)
+        on_host = parse_size(options.kv_offload_memory or 0)
+        if options.kv_offload and options.kv_offload_memory is None:
+            free = devices.free_memory(torch.device("cpu"), self.mesh.ranks_on_host)
+            on_host = max(0, free - resident * (self.device.type == "cpu"))
+        budgets = zip(*self._control.all_gather([resident, on_host]), strict=True)
+        resident, on_host = (min(budget) // sizing.kv_token_bytes for budget in budgets)
+        return resident, on_host
 
     def _allocate(self, command: Allocate) -> None:
         try:
@@ -168,7 +169,7 @@ class Engine:
         rows = last_rows + [row for pairs in scored for row, _ in pairs]
         read = any(append.wants_logits or append.targets for append in appends)
         hidden = self._forward(appends, attention, rows if read else None)
-        if self._control.rank and not command.rotates:
+        if self.mesh.ring.rank and not command.rotates:
             return []
 
         last, *parts = hidden.split([len(last_rows), *map(len, scored)])
@@ -179,13 +180,14 @@ class Engine:
             scores = self._score(states, [append.targets[index] for index in indices], append.top)
             if command.rotates and append.targets:
                 shares = self._control.all_gather(list(zip(indices, scores, strict=True)))
+                shares = shares[:: self.mesh.tensor.size]
                 scores = [Score.of(*found) for _, found in sorted(pair for share in shares for pair in share)]
             outputs.append(Output(next(logits) if append.wants_logits else None, scores))
         return outputs
 
     def _forward(self, appends: list[Append], attention: StepAttention, rows: list[int] | None) -> Tensor:
         """Final hidden states at `rows`. With None, the last layer only stores its KV."""
-        arch = self.sizing.arch
+        arch = self.sizing.local
         tokens: list[int] = []
         angles = []
         for append, runs in zip(appends, attention.runs, strict=True):
@@ -213,16 +215,25 @@ class Engine:
             )
         return scores
 
-    def _figures(self) -> list[float]:
-        transport, held = self.ring.transport, self.cache.held_bytes
-        sent = [transport.kv_bytes_sent, transport.partial_bytes_sent]
-        times = [self._busy_seconds, transport.wait_seconds()]
-        return [held // self.sizing.kv_token_bytes, held, *sent, devices.peak_memory(self.device), *times]
+    def _report(self) -> RankReport:
+        resident, on_host = self.cache.held_rows
+        transports, token_bytes = (self.mesh.ring, self.mesh.tensor), self.sizing.kv_token_bytes
+        return RankReport(
+            kv_tokens=resident + on_host,
+            kv_bytes=(resident + on_host) * token_bytes,
+            offloaded_bytes=on_host * token_bytes,
+            weight_bytes=self.model.weight_bytes,
+            kv_bytes_sent=self.mesh.ring.kv_bytes_sent,
+            partial_bytes_sent=sum(transport.partial_bytes_sent for transport in transports),
+            peak_memory_bytes=devices.peak_memory(self.device),
+            busy_seconds=self._busy_seconds,
+            wait_seconds=sum(transport.wait_seconds() for transport in transports),
+        )
 
     def _weights_do_not_fit(self) -> InputError:
         return InputError(
             f"Out of memory on {self.device} for {format_size(self.sizing.weight_bytes)} of weights. "
-            "Free the device, or use a 16-bit --dtype or a smaller model."
+            "Free the device, or use --tensor-parallel, a 16-bit --dtype or a smaller model."
         )
 
     def _kv_does_not_fit(self) -> InputError:

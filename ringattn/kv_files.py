@@ -31,7 +31,10 @@ def write_parts(cache: KVCache, command: Save, name: str) -> list[Part]:
             runs = layout.runs(cache.rank, rows)
             kv = cache.export(Source(segment, rows))
             file = f"kv-{name}-{len(parts)}.safetensors"
-            write_file(Path(command.folder, file), {"kv": kv, "checksums": _checksums(kv, runs, cache.heads, command.salt)})
+            write_file(
+                Path(command.folder, file),
+                {"kv": kv, "checksums": _checksums(kv, runs, cache.heads, command.salt)},
+            )
             heads = [cache.heads.start, cache.heads.stop]
             parts.append({"file": file, "heads": heads, "runs": [[run.start, run.stop] for run in runs]})
     return parts
@@ -47,7 +50,10 @@ def read_parts(cache: KVCache, command: Restore) -> None:
         wanted = list(_owned(part["runs"], layout, cache.rank)) if heads else []
         if not wanted:
             continue
-        path, columns = Path(command.folder, part["file"]), slice(heads.start - saved_heads.start, heads.stop - saved_heads.start)
+        path, columns = (
+            Path(command.folder, part["file"]),
+            slice(heads.start - saved_heads.start, heads.stop - saved_heads.start),
+        )
         try:
             with safe_open(path, "pt") as file:
                 stored, sums = file.get_tensor("kv"), file.get_tensor("checksums")
@@ -71,7 +77,9 @@ def write_file(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] 
         save_file(tensors, path, metadata)
         flush(path)
     except (SafetensorError, OSError) as error:
-        raise InputError(f"Cannot write {path}: {error}. Every rank needs this folder, with room in it.") from None
+        raise InputError(
+            f"Cannot write {path}: {error}. Every rank needs this folder, with room in it."
+        ) from None
 
 
 def flush(path: Path) -> None:

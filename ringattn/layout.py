@@ -113,6 +113,10 @@ class Chunking:
         """The most tokens that any rank holds of a cold sequence."""
         return max(map(self.lay_out([], prompt_length, stop).size, range(self.ranks)))
 
+    def longest(self, capacity: int) -> int:
+        """The longest cold sequence that fits when each rank holds `capacity` tokens."""
+        return capacity if self.ranks == 1 else capacity // self.block_size * self.block_size * self.ranks
+
     def causal_work(self, length: int) -> list[int]:
         """Query-key pairs that each rank computes for a cold prompt."""
         layout = self.lay_out([], length, length)

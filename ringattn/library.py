@@ -69,9 +69,13 @@ class Library:
         name = self.pinning(content, name).pin
         assert name
         tree, length = self._scheduler.tree, len(content.tokens)
-        path = tree.grow([], content.tokens, length, horizon(self._team.spec.arch.rope, length), self._scheduler.in_use)
+        path = tree.grow(
+            [], content.tokens, length, horizon(self._team.spec.arch.rope, length), self._scheduler.in_use
+        )
         if path is None:
-            raise InputError(f"The KV cache has no room for {folder}. Delete a document, or raise --kv-cache-memory.")
+            raise InputError(
+                f"The KV cache has no room for {folder}. Delete a document, or raise --kv-cache-memory."
+            )
         node = path[-1].node
         try:
             self._team.run(Restore(node.segment, str(folder.absolute()), parts, salt))

@@ -41,7 +41,9 @@ class LLM:
             self.__exit__(type(error))
             raise
 
-    def generate(self, prompt: Prompt, *, document: Document | str | None = None, **sampling: Any) -> Completion:
+    def generate(
+        self, prompt: Prompt, *, document: Document | str | None = None, **sampling: Any
+    ) -> Completion:
         """Continue a text or a list of token ids, after `document` if one is given. No template is applied."""
         return self._complete(lambda: self.prompt_tokens(prompt, document), sampling)
 
@@ -56,7 +58,9 @@ class LLM:
         """Answer a conversation: `[{"role": "user", "content": "..."}]`. `document` opens its first question."""
         return self._complete(lambda: self.chat_tokens(messages, chat_template_kwargs, document), sampling)
 
-    def stream(self, prompt: Prompt, *, document: Document | str | None = None, **sampling: Any) -> Iterator[str]:
+    def stream(
+        self, prompt: Prompt, *, document: Document | str | None = None, **sampling: Any
+    ) -> Iterator[str]:
         """`generate`'s text, piece by piece."""
 
         def pieces() -> Iterator[str]:

@@ -1,20 +1,19 @@
-"""One Llama-style decoder for every supported family. It never hears of ranks or caches."""
+"""One Llama-style decoder for every supported family. It never hears of the ring or the cache."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ringattn.architecture import Architecture
-from ringattn.checkpoint import TensorReader
 from ringattn.kernels.graphs import Graphed
-from ringattn.kernels.linear import Linear, make_gated, make_linear
+from ringattn.kernels.linear import make_gated, make_linear
 from ringattn.kernels.pointwise import Pointwise
-
-_EMBEDDING, _HEAD, _FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+from ringattn.weights import EMBEDDING, FINAL_NORM, HEAD, Weights
 
 
 class Attention(Protocol):
@@ -25,92 +24,82 @@ class Attention(Protocol):
         """The output for the new tokens' rotated queries: [tokens, heads, dim]."""
 
 
-def _projections(arch: Architecture) -> dict[str, tuple[int, dict[str, int]]]:
-    """A layer's four products: the inputs of each, and the rows of the stored matrices that it stacks."""
-    q, kv, mlp = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim, arch.intermediate_size
-    if arch.family == "phi3":
-        qkv, gate_up = {"self_attn.qkv_proj": q + 2 * kv}, {"mlp.gate_up_proj": 2 * mlp}
-    else:
-        qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-        gate_up = {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}
-    return {
-        "qkv": (arch.hidden_size, qkv),
-        "output": (q, {"self_attn.o_proj": arch.hidden_size}),
-        "gate_up": (arch.hidden_size, gate_up),
-        "down": (mlp, {"mlp.down_proj": arch.hidden_size}),
-    }
+class TensorGroup(Protocol):
+    """The ranks that hold the other slices of the weights."""
+
+    size: int
+
+    def all_reduce(self, tensor: Tensor) -> Tensor: ...
+
+    def all_gather(self, tensor: Tensor) -> Tensor: ...
 
 
-def tensor_shapes(arch: Architecture) -> dict[str, tuple[int, ...]]:
-    """Every tensor that a checkpoint of this architecture holds."""
-    layer: dict[str, tuple[int, ...]] = {
-        "input_layernorm.weight": (arch.hidden_size,),
-        "post_attention_layernorm.weight": (arch.hidden_size,),
-    }
-    if arch.family == "qwen3":
-        layer |= {"self_attn.q_norm.weight": (arch.head_dim,), "self_attn.k_norm.weight": (arch.head_dim,)}
-    for role, (inputs, parts) in _projections(arch).items():
-        layer |= {f"{name}.weight": (rows, inputs) for name, rows in parts.items()}
-        layer |= {f"{name}.bias": (rows,) for name, rows in parts.items() if role in arch.biased}
-    shapes = {
-        f"model.layers.{index}.{name}": shape for index in range(arch.layers) for name, shape in layer.items()
-    }
-    shapes |= {_EMBEDDING: (arch.vocab_size, arch.hidden_size), _FINAL_NORM: (arch.hidden_size,)}
-    return shapes if arch.tied_embeddings else shapes | {_HEAD: shapes[_EMBEDDING]}
-
-
-@dataclass(frozen=True)
 class Layer:
-    attention_norm: Tensor
-    mlp_norm: Tensor
-    head_norms: tuple[Tensor, Tensor] | None  # Qwen3 normalises each head of q and k
-    qkv: Linear
-    output: Linear
-    gate_up: Linear  # with SwiGLU
-    down: Linear
+    def __init__(
+        self, arch: Architecture, weights: Weights, prefix: str, ops: Pointwise, group: TensorGroup
+    ) -> None:
+        self._arch, self._ops, self._reduce = arch, ops, group.all_reduce
+        self.input_norm = weights.whole(f"{prefix}input_layernorm.weight")
+        self._mlp_norm = weights.whole(f"{prefix}post_attention_layernorm.weight")
+        # Qwen3 normalises each head of q and k.
+        self._head_norms = [
+            weights.whole(f"{prefix}self_attn.{x}_norm.weight") for x in "qk" if arch.family == "qwen3"
+        ]
+        self._qkv, self._output, self._down = (
+            make_linear(*weights.projection(prefix, role)) for role in ("qkv", "output", "down")
+        )
+        self._gated = make_gated(*weights.projection(prefix, "gate_up"), ops.swiglu)
+
+    def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Rotated queries and keys, and values: [tokens, heads + 2 kv_heads, dim]."""
+        arch, rotated = self._arch, self._arch.heads + self._arch.kv_heads
+        qkv = self._qkv(x).view(len(x), -1, arch.head_dim)
+        for weight, heads in zip(
+            self._head_norms, (slice(arch.heads), slice(arch.heads, rotated)), strict=False
+        ):
+            qkv[:, heads] = self._ops.norm(qkv[:, heads], weight, arch.norm_eps)
+        self._ops.rotate(qkv, cos, sin, rotated)
+        return qkv
+
+    def mix(self, attended: Tensor, residual: Tensor, next_norm: Tensor) -> tuple[Tensor, Tensor]:
+        """All that follows attention. Returns the residual, and that under `next_norm`."""
+        add_norm, eps = self._ops.add_norm, self._arch.norm_eps
+        residual, x = add_norm(residual, self._reduce(self._output(attended)), self._mlp_norm, eps)
+        return add_norm(residual, self._reduce(self._down(self._gated(x))), next_norm, eps)
+
+
+def _bridge(
+    layer: Layer, following: Layer, attended: Tensor, residual: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor]:
+    """From one attention to the next. It depends on the number of tokens alone, so a CUDA graph can hold it."""
+    residual, x = layer.mix(attended, residual, following.input_norm)
+    return residual, following.project(x, cos, sin)
 
 
 class Model:
     def __init__(
         self,
-        arch: Architecture,
-        read: TensorReader,
-        dtype: torch.dtype,
+        whole: Architecture,
+        weights: Weights,
         pointwise: Pointwise,
+        group: TensorGroup,
         on_layer: Callable[[int, int], None],
     ) -> None:
-        self.arch, self._pointwise = arch, pointwise
-
-        def load(*names: str) -> Tensor:
-            return torch.cat([read(name).to(dtype) for name in names])
-
-        def load_layer(prefix: str) -> Layer:
-            def linear(role: str, parts: dict[str, int]) -> Linear:
-                bias = load(*(f"{prefix}{name}.bias" for name in parts)) if role in arch.biased else None
-                weight = load(*(f"{prefix}{name}.weight" for name in parts))
-                return (
-                    make_gated(weight, bias, pointwise.swiglu)
-                    if role == "gate_up"
-                    else make_linear(weight, bias)
-                )
-
-            q_norm, k_norm = f"{prefix}self_attn.q_norm.weight", f"{prefix}self_attn.k_norm.weight"
-            return Layer(
-                attention_norm=load(f"{prefix}input_layernorm.weight"),
-                mlp_norm=load(f"{prefix}post_attention_layernorm.weight"),
-                head_norms=(load(q_norm), load(k_norm)) if arch.family == "qwen3" else None,
-                **{role: linear(role, parts) for role, (_, parts) in _projections(arch).items()},
-            )
-
-        self._embedding, self._final_norm = load(_EMBEDDING), load(_FINAL_NORM)
-        self._head = make_linear(self._embedding if arch.tied_embeddings else load(_HEAD))
+        self.arch = arch = whole.sliced(group.size)
+        self._pointwise, self._group = pointwise, group
+        self._embedding, self._final_norm = weights.vocabulary(EMBEDDING), weights.whole(FINAL_NORM)
+        self._first_token = weights.share(whole.vocab_size).start
+        self._vocabularies = [
+            b - a for a, b in pairwise(whole.vocab_size * n // group.size for n in range(group.size + 1))
+        ]
+        self._head = make_linear(self._embedding if arch.tied_embeddings else weights.vocabulary(HEAD))
         self._layers = []
         for index in range(arch.layers):
-            self._layers.append(load_layer(f"model.layers.{index}."))
+            self._layers.append(Layer(arch, weights, f"model.layers.{index}.", pointwise, group))
             on_layer(index + 1, arch.layers)
-        # All that lies between two attentions depends on the number of tokens alone, so a graph can hold it.
+        self.weight_bytes = weights.bytes_read
         self._bridges: list[Callable[..., tuple[Tensor, ...]]] = [
-            partial(self._bridge, index) for index in range(arch.layers - 1)
+            partial(_bridge, *pair) for pair in pairwise(self._layers)
         ]
 
     def capture_graphs(self, most_tokens: int) -> None:
@@ -125,9 +114,8 @@ class Model:
     ) -> Tensor:
         """Final hidden states of the tokens at `rows`. With None, the last layer only stores its KV."""
         arch, first, last = self.arch, self._layers[0], self.arch.layers - 1
-        residual = self._embedding[tokens]
-        x = self._pointwise.norm(residual, first.attention_norm, arch.norm_eps)
-        qkv = self._project(first, x, cos, sin)
+        residual = self._embed(tokens)
+        qkv = first.project(self._pointwise.norm(residual, first.input_norm, arch.norm_eps), cos, sin)
         for index in range(arch.layers):
             attention.store(index, qkv[:, arch.heads :].view(len(qkv), 2, arch.kv_heads, arch.head_dim))
             if index == last and rows is None:
@@ -135,35 +123,21 @@ class Model:
             attended = attention.attend(index, qkv[:, : arch.heads]).flatten(1)
             if index < last:
                 residual, qkv = self._bridges[index](attended, residual, cos, sin)
-        return self._mix(self._layers[last], attended[rows], residual[rows], self._final_norm)[1]
-
-    def _bridge(
-        self, index: int, attended: Tensor, residual: Tensor, cos: Tensor, sin: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """From a layer's attention output to the next layer's residual and rotated qkv."""
-        following = self._layers[index + 1]
-        residual, x = self._mix(self._layers[index], attended, residual, following.attention_norm)
-        return residual, self._project(following, x, cos, sin)
-
-    def _project(self, layer: Layer, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """[tokens, heads + 2 kv_heads, dim]"""
-        arch, ops = self.arch, self._pointwise
-        rotated = arch.heads + arch.kv_heads
-        qkv = layer.qkv(x).view(len(x), -1, arch.head_dim)
-        if layer.head_norms:
-            parts = qkv[:, : arch.heads], qkv[:, arch.heads : rotated]
-            for part, weight in zip(parts, layer.head_norms, strict=True):
-                part.copy_(ops.norm(part, weight, arch.norm_eps))
-        ops.rotate(qkv, cos, sin, rotated)
-        return qkv
-
-    def _mix(
-        self, layer: Layer, attended: Tensor, residual: Tensor, next_norm: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The rest of a layer after its attention: the residual, and that under `next_norm`."""
-        ops, eps = self._pointwise, self.arch.norm_eps
-        residual, x = ops.add_norm(residual, layer.output(attended), layer.mlp_norm, eps)
-        return ops.add_norm(residual, layer.down(layer.gate_up(x)), next_norm, eps)
+        return self._layers[last].mix(attended[rows], residual[rows], self._final_norm)[1]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden).float()
+        """[tokens, whole vocabulary] in fp32. All ranks of the tensor group call this together."""
+        logits = self._head(hidden)
+        if self._group.size > 1:
+            shares = self._group.all_gather(F.pad(logits, (0, self.arch.vocab_size - logits.shape[1])))
+            logits = torch.cat(
+                [share[:, :size] for share, size in zip(shares, self._vocabularies, strict=True)], 1
+            )
+        return logits.float()
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        if self._group.size == 1:
+            return self._embedding[tokens]
+        rows = tokens - self._first_token
+        held = rows.clamp(0, len(self._embedding) - 1)
+        return self._group.all_reduce(self._embedding[held] * (held == rows)[:, None])

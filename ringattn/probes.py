@@ -12,6 +12,7 @@ from ringattn import devices
 from ringattn.engine import Engine
 from ringattn.kernels.contract import reference
 from ringattn.layout import one_chunk
+from ringattn.ring import fetch_from
 from ringattn.schedule import Plan, Span, plan_in_place, plan_whole
 
 
@@ -21,7 +22,9 @@ def self_test(engine: Engine) -> float:
     length, scale = 101 * transport.size + 7, engine.sizing.arch.head_dim**-0.5
     layout = one_chunk(length, transport.size)
     q, kv = (x.to(engine.device) for x in _random(engine, length, torch.device("cpu")))  # alike on all ranks
-    expected, _ = reference(q, kv[:, 0], kv[:, 1], True, scale)
+    kv = engine.ring.encoding.encode(kv)
+    k, v = engine.ring.encoding.decode(kv).unbind(1)
+    expected, _ = reference(q, k, v, True, scale)
     mine = layout.positions(transport.rank)
     rotated = _attend(engine, q[mine], kv[mine], plan_whole(layout, transport.rank, 64))
     last = [([Span(0, layout, length)], range(length - 3, length))]
@@ -43,6 +46,7 @@ def attention(engine: Engine, length: int) -> float:
     transport = engine.ring.transport
     layout = one_chunk(length, transport.size)
     q, kv = _random(engine, layout.size(transport.rank), engine.device)
+    kv = engine.ring.encoding.encode(kv)
     plan = plan_whole(layout, transport.rank, engine.sizing.parcel)
     transport.all_gather(q.new_zeros(1)).cpu()  # all start together
     started = time.perf_counter()
@@ -53,13 +57,13 @@ def attention(engine: Engine, length: int) -> float:
 
 def begin(engine: Engine) -> list[str]:
     """Starts to time waits, and forgets the peak of memory. Returns the device and its memory's name."""
-    engine.ring.transport.timed = True
+    engine.mesh.ring.timed = engine.mesh.tensor.timed = True
     devices.reset_peak_memory(engine.device)
     return [devices.describe(engine.device), devices.memory_pool(engine.device)]
 
 
 def _random(engine: Engine, tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    arch, generator = engine.sizing.arch, torch.Generator(device).manual_seed(0)
+    arch, generator = engine.sizing.local, torch.Generator(device).manual_seed(0)
     q, kv = (
         torch.randn(tokens, *heads, arch.head_dim, generator=generator, device=device, dtype=engine.dtype)
         for heads in ((arch.heads,), (2, arch.kv_heads))
@@ -68,9 +72,7 @@ def _random(engine: Engine, tokens: int, device: torch.device) -> tuple[Tensor, 
 
 
 def _attend(engine: Engine, q: Tensor, kv: Tensor, plan: Plan) -> Tensor:
-    return engine.ring.attend(
-        q, plan, lambda source: kv[source.rows.start : source.rows.stop], q.shape[2] ** -0.5
-    )
+    return engine.ring.attend(q, plan, fetch_from(kv), q.shape[2] ** -0.5)
 
 
 def _median_seconds(engine: Engine, work: Callable[[], object], repeats: int) -> float:

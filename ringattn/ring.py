@@ -1,37 +1,45 @@
 """The attention loop: start the transfer, attend, merge in fp32, wait."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from ringattn.kernels.contract import Kernel
+from ringattn.kernels.encoding import Encoding
 from ringattn.kernels.pointwise import Pointwise
 from ringattn.schedule import Mask, Plan, Source, Tile
 from ringattn.transport import Transport
 
-Fetch = Callable[[Source], Tensor]  # this rank's KV: [tokens, 2, kv_heads, dim]
+Fetch = Callable[[list[Source]], Iterator[Tensor]]  # this rank's KV as stored: [tokens, 2, kv_heads, width]
 Partial = tuple[Tensor, Tensor]  # output [queries, heads, dim] and log-sum-exp [queries, heads]
 
 
+def fetch_from(kv: Tensor) -> Fetch:
+    return lambda sources: (kv[rows.start : rows.stop] for _, rows in sources)
+
+
 class Ring:
-    def __init__(self, transport: Transport, kernel: Kernel, pointwise: Pointwise) -> None:
-        self.transport, self.kernel, self._pointwise = transport, kernel, pointwise
-        self._buffers: Tensor | None = (
-            None  # [2, tokens, 2, kv_heads, dim]: one is read while the other fills
-        )
+    def __init__(
+        self, transport: Transport, kernel: Kernel, pointwise: Pointwise, encoding: Encoding
+    ) -> None:
+        self.transport, self.kernel, self.encoding = transport, kernel, encoding
+        self._pointwise = pointwise
+        self._buffers: Tensor | None = None  # two parcels: one is read while the other fills
 
     def attend(self, q: Tensor, plan: Plan, fetch: Fetch, scale: float) -> Tensor:
         """Attention of this rank's queries [tokens, heads, dim] over the KV of all ranks."""
         partial: Partial | None = None
+        own = fetch([step.source for step in plan.steps if step.source])
         for index, step in enumerate(plan.steps):
             if step.source:
-                kv = fetch(step.source)
+                kv = next(own)
             if step.exchanges:
                 incoming = self._buffer(index % 2, kv, plan)[: step.receive]
                 wait = self.transport.pass_on(kv[: step.send], incoming)
+            readable = self.encoding.decode(kv) if step.tiles else kv
             for tile in step.tiles:
-                partial = self._add_tile(partial, q, kv, tile, scale)
+                partial = self._add_tile(partial, q, readable, tile, scale)
             if step.exchanges:
                 wait()
                 kv = incoming

@@ -39,7 +39,7 @@ def fingerprint(team: Team) -> dict[str, Any]:
         "weights": team.weights_digest,
         "rope": arch.rope.values,
         "dtype": str(engine.dtype).removeprefix("torch."),
-        "kv_cache_dtype": "auto",
+        "kv_cache_dtype": team.options.kv_cache_dtype,
         "sparse_threshold": None,
     }
 
@@ -64,7 +64,10 @@ def write(team: Team, content: Content, path: list[tuple[int, int]], folder: Pat
     try:
         draft = Path(tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=folder.parent)).absolute()
         facts["parts"] = team.run(Save(str(draft), path, facts["salt"]))
-        tensors = {"tokens": tokens, "json": torch.frombuffer(bytearray(json.dumps(facts).encode()), dtype=torch.uint8)}
+        tensors = {
+            "tokens": tokens,
+            "json": torch.frombuffer(bytearray(json.dumps(facts).encode()), dtype=torch.uint8),
+        }
         metadata = {"format": "ringattn.document", "version": _VERSION, "sha256": _digest(tensors)}
         write_file(draft / MANIFEST, tensors, metadata)
         flush(draft)
@@ -86,7 +89,9 @@ def read(folder: Path) -> tuple[Saved, dict[str, Any]]:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             if metadata["format"] == "ringattn.document" and metadata["version"] != _VERSION:
-                raise InputError(f"{path} has format version {metadata['version']}, which needs a newer ringattn.")
+                raise InputError(
+                    f"{path} has format version {metadata['version']}, which needs a newer ringattn."
+                )
             tensors = {name: file.get_tensor(name) for name in ("tokens", "json")}
             if _digest(tensors) != metadata["sha256"]:
                 raise InputError(f"{path} is damaged: its checksum does not match.")
@@ -118,4 +123,6 @@ def remove(folder: Path) -> None:
 
 
 def _digest(tensors: dict[str, torch.Tensor]) -> str:
-    return hashlib.sha256(b"".join(tensors[name].numpy().tobytes() for name in ("tokens", "json"))).hexdigest()
+    return hashlib.sha256(
+        b"".join(tensors[name].numpy().tobytes() for name in ("tokens", "json"))
+    ).hexdigest()

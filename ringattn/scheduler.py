@@ -62,9 +62,8 @@ class Scheduler:
 
     def answer_room(self, prompt_length: int) -> int:
         """The longest answer that is sure to fit after such a prompt, in the limit and in an empty cache."""
-        chunking = self.chunking
-        even = (self.tree.capacity // chunking.block_size - 1) * chunking.block_size * chunking.ranks
-        return max(1, min(self._team.spec.max_model_len, even) - prompt_length)
+        longest = self.chunking.longest(self.tree.capacity - self.chunking.block_size)
+        return max(1, min(self._team.spec.max_model_len, longest) - prompt_length)
 
     def check_fit(self, request: Request) -> None:
         """Refuses a request that even an empty cache could not hold. Any thread may call it."""
@@ -76,7 +75,7 @@ class Scheduler:
             raise InputError(
                 f"{len(request.prompt):,} prompt tokens and {request.max_tokens:,} new ones need {need} "
                 f"of KV on each of {self.chunking.ranks} rank(s), but the memory budget is {budget}. "
-                "Use more ranks or fewer tokens, or raise --kv-cache-memory."
+                "Use more ranks or fewer tokens, raise --kv-cache-memory, or add --kv-offload."
             )
 
     def submit(self, request: Request) -> None:

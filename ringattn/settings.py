@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, Self, get_args
+from typing import Any, NamedTuple, Self, get_args
 
 from ringattn.errors import InputError, unknown
 
@@ -81,6 +81,9 @@ class EngineOptions(Options):
     model: str = option(MISSING, "Hub name or folder of the model.")
     revision: str | None = option(None, "Branch, tag or commit of a hub model.")
     ranks: int | None = option(None, "Start this many local ranks. Leave it out under torchrun.", least=1)
+    tensor_parallel: int = option(
+        1, "Split the weights over this many ranks; such groups form the ring.", least=1
+    )
     device: str = option("auto", "auto is cuda where there is a GPU.", choices=("auto", "cuda", "cpu"))
     dtype: str = option("auto", "Type of weights and activations.", choices=("auto", *DTYPES))
     load_format: str = option(
@@ -106,6 +109,13 @@ class EngineOptions(Options):
     kv_cache_memory: str | int | None = option(
         None, "KV budget of each rank, like 40GiB. Default: what the GPU has free; half of free RAM on CPU."
     )
+    kv_cache_dtype: str = option(
+        "auto", "int8 is lossy, and nearly halves 16-bit KV.", choices=("auto", "int8")
+    )
+    kv_offload: bool = option(False, "Keep KV past the device's budget in host memory.")
+    kv_offload_memory: str | int | None = option(
+        None, "Host memory of each rank for --kv-offload. Default: the ranks share half of free RAM."
+    )
     enable_prefix_caching: bool = option(True, "Reuse the KV of earlier prompts that began the same way.")
     max_num_seqs: int = option(32, "Most sequences that run at once.", least=1)
     distributed_timeout_seconds: float = option(
@@ -114,8 +124,10 @@ class EngineOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.kv_cache_memory is not None:
-            parse_size(self.kv_cache_memory)
+        for size in (self.kv_cache_memory, self.kv_offload_memory):
+            parse_size(size or 0)
+        if self.kv_offload_memory is not None and not self.kv_offload:
+            raise InputError("kv_offload_memory needs kv_offload.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,7 +185,9 @@ class ServeOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class NeedleOptions(Options):
-    mode: Sequence | None = option(None, "One needle, or several at once. Default: both.", choices=("single", "several"))
+    mode: Sequence | None = option(
+        None, "One needle, or several at once. Default: both.", choices=("single", "several")
+    )
     distractors: int = option(3, "With several needles, how many more are never asked for.", least=0)
     trials: int = option(1, "Needles for each length and depth.", least=1)
     seed: int = option(0, "Decides the codes and the made-up text.")
@@ -188,6 +202,48 @@ class NeedleOptions(Options):
 class CompareOptions(Options):
     max_tokens: int = option(64, "Most tokens of each answer.", least=1)
     raw: bool = option(False, "Continue each prompt, without the chat template.")
-    max_drop: float | None = option(None, "Most accuracy that may be lost: 0.05 is five points.", least=0, most=1)
+    max_drop: float | None = option(
+        None, "Most accuracy that may be lost: 0.05 is five points.", least=0, most=1
+    )
     min_agreement: float | None = option(None, "Least share of answers that must be equal.", least=0, most=1)
-    max_divergence: float | None = option(None, "Most that log-probabilities may differ, on average.", least=0)
+    max_divergence: float | None = option(
+        None, "Most that log-probabilities may differ, on average.", least=0
+    )
+
+
+class Card(NamedTuple):
+    memory: str
+    tflops: float  # assumed: about 60% of the dense 16-bit peak
+    link_gb_per_s: float  # assumed, one way, within a host
+
+
+CARDS = {
+    "h100": Card("79GiB", 600, 300),
+    "h200": Card("139GiB", 600, 300),
+    "b200": Card("178GiB", 1300, 600),
+    "a100-80gb": Card("79GiB", 190, 200),
+    "a100-40gb": Card("39GiB", 190, 200),
+    "l40s": Card("44GiB", 200, 20),
+    "rtx4090": Card("23GiB", 100, 10),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanOptions(Options):
+    context: int | None = option(
+        None, "Tokens of prompt and answer. Default: max_model_len.", least=1, most=2**24
+    )
+    device_memory: str = option("h100", f"A size like 48GiB, or one of {', '.join(CARDS)}.")
+    host_memory: str = option("128GiB", "What each rank has for --kv-offload.")
+    gpus_per_host: int = option(8, "Tensor groups stay within a host.", least=1, most=1024)
+    tflops: float | None = option(
+        None, "What a rank sustains, for the projection. Default: by card.", above=0
+    )
+    link_gb_per_s: float | None = option(
+        None, "Between neighbours. Default: by card, and 25 between hosts.", above=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.device_memory[:1].isdigit() and self.device_memory.lower() not in CARDS:
+            raise unknown("card", self.device_memory, CARDS)

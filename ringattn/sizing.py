@@ -1,27 +1,55 @@
-"""How much memory a rank needs, from the config alone. The engine admits requests by this arithmetic."""
+"""How much memory and work a rank needs, from the config alone. The engine and `plan` share this arithmetic."""
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from ringattn.architecture import Architecture
+from ringattn.errors import InputError
+from ringattn.kernels.encoding import SCALE_BYTES
 from ringattn.layout import Chunking
-from ringattn.model import tensor_shapes
 from ringattn.settings import EngineOptions
+from ringattn.weights import tensor_shapes
 
 LOGITS_AT_ONCE = 2**23  # elements
+RUNTIME_BYTES = {
+    "cuda": 2 * 2**30,
+    "cpu": 300 * 2**20,
+}  # an allowance for torch, and CUDA's context or Python
 
 _DEFAULTS = {"cuda": (8192, 1024), "cpu": (2048, 256)}  # chunk_size and query_threshold
+_USABLE = 0.95  # of free memory; allocators waste some
+
+
+def tensor_parallel_choices(arch: Architecture) -> list[int]:
+    return [ways for ways in range(1, arch.kv_heads + 1) if arch.kv_heads % ways == 0]
+
+
+def check_mesh(arch: Architecture, ways: int, ranks: int, ranks_on_host: int) -> None:
+    if ways not in (choices := tensor_parallel_choices(arch)):
+        raise InputError(
+            f"tensor_parallel {ways} does not divide the model's {arch.kv_heads} KV heads. "
+            f"These would: {', '.join(map(str, choices))}."
+        )
+    if ranks % ways or ranks_on_host % ways:
+        raise InputError(
+            f"tensor_parallel {ways} must divide the ranks ({ranks}), and those of each host ({ranks_on_host})."
+        )
 
 
 @dataclass(frozen=True)
 class Sizing:
     arch: Architecture
     options: EngineOptions
-    ranks: int
+    ranks: int  # of the ring, each of which is a tensor group
     device_type: str
     itemsize: int
 
-    @property
+    @cached_property
+    def local(self) -> Architecture:
+        return self.arch.sliced(self.options.tensor_parallel)
+
+    @cached_property
     def chunking(self) -> Chunking:
         chunk_size, threshold = _DEFAULTS[self.device_type]
         chunk_size = self.options.chunk_size or chunk_size
@@ -35,25 +63,60 @@ class Sizing:
         )
 
     @property
+    def quantized(self) -> bool:
+        return self.options.kv_cache_dtype == "int8"
+
+    @property
     def parcel(self) -> int:
         """Most tokens of KV in one transfer."""
         return 4 * self.chunking.chunk_tokens // self.ranks
 
     @property
+    def tokens_per_read(self) -> int:
+        """Most tokens of a rank's own KV in one kernel call."""
+        if self.quantized or self.options.kv_offload:  # each read is a copy
+            return self.parcel
+        # The CPU kernel holds a row of scores, and CUDA's have 32-bit indices.
+        return 2**14 if self.device_type == "cpu" else 2**31 // self.kv_row_bytes
+
+    @property
     def weight_bytes(self) -> int:
-        return sum(map(math.prod, tensor_shapes(self.arch).values())) * self.itemsize
+        """A rank's. On CPU, a tied head is a second, repacked copy."""
+        arch = self.local
+        copy = arch.vocab_size * arch.hidden_size * (arch.tied_embeddings and self.device_type == "cpu")
+        return (sum(map(math.prod, tensor_shapes(arch).values())) + copy) * self.itemsize
 
     @property
     def kv_row_bytes(self) -> int:
-        """One token's keys and values in one layer."""
-        return 2 * self.arch.kv_heads * self.arch.head_dim * self.itemsize
+        """One token's keys and values in one layer, on one rank."""
+        dim = self.arch.head_dim
+        return 2 * self.local.kv_heads * (dim + SCALE_BYTES if self.quantized else dim * self.itemsize)
 
     @property
     def kv_token_bytes(self) -> int:
         return self.arch.layers * self.kv_row_bytes
 
+    @property
+    def workspace_bytes(self) -> int:
+        """The most that a step holds beside weights and KV, however long the sequence."""
+        arch, chunking = self.local, self.chunking
+        query, kv = arch.heads * arch.head_dim, 2 * arch.kv_heads * arch.head_dim
+        carried = (4 * arch.hidden_size + 2 * query + kv) * self.itemsize
+        mlp, attention = 4 * arch.intermediate_size * self.itemsize, 4 * query * 4
+        chunk_tokens = chunking.chunk_tokens // self.ranks
+        chunk = chunk_tokens * (carried + max(mlp, attention))
+        gathered = chunking.batch_tokens * (carried + max(mlp, attention + 2 * self.ranks * query * 4))
+        logits = 3 * 4 * min(LOGITS_AT_ONCE, max(chunk_tokens, chunking.batch_tokens) * self.arch.vocab_size)
+        buffers = 2 * self.kv_row_bytes * ((self.ranks > 1) + self.options.kv_offload)
+        decoded = kv * (4 + self.itemsize) * self.quantized
+        return max(chunk, gathered, logits) + self.parcel * (buffers + decoded)
+
+    def kv_budget(self, free_bytes: int) -> int:
+        """Bytes for KV, out of what is free once the weights are loaded."""
+        return max(0, int(_USABLE * free_bytes) - self.workspace_bytes)
+
     def flops(self, new: range) -> int:
-        """The work to add these positions and sample a token. Only the last needs the last layer's output."""
+        """All ranks' work to add these positions and sample. Only the last needs the last layer's output."""
         arch = self.arch
         query = arch.heads * arch.head_dim
         projecting = 2 * arch.hidden_size * (query + 2 * arch.kv_heads * arch.head_dim)
@@ -63,18 +126,6 @@ class Sizing:
             run = new if layer < arch.layers - 1 else new[-1:]
             total += len(run) * mixing + 4 * query * (_pairs(run.stop, window) - _pairs(run.start, window))
         return total
-
-    @property
-    def workspace_bytes(self) -> int:
-        """The most that a step holds beside weights and KV, however long the sequence."""
-        arch, chunking = self.arch, self.chunking
-        query = arch.heads * arch.head_dim
-        carried = (4 * arch.hidden_size + 2 * query) * self.itemsize + self.kv_row_bytes
-        mlp, attention = 4 * arch.intermediate_size * self.itemsize, 4 * query * 4
-        chunk = chunking.chunk_tokens // self.ranks * (carried + max(mlp, attention))
-        gathered = chunking.batch_tokens * (carried + max(mlp, attention + 2 * self.ranks * query * 4))
-        buffers = 2 * self.parcel * self.kv_row_bytes if self.ranks > 1 else 0
-        return max(chunk, gathered, 3 * 4 * LOGITS_AT_ONCE) + buffers
 
 
 def _pairs(length: int, window: int | None) -> int:

@@ -21,6 +21,8 @@ class Spec:
         self.options = options
         self.checkpoint = Checkpoint(options.model, options.revision)
         self.arch = read_architecture(self.checkpoint.config, options.rope_parameters)
+        if options.kv_cache_dtype == "int8" and self.arch.head_dim % 4:
+            raise InputError(f"int8 KV needs a head size that 4 divides, not {self.arch.head_dim}.")
         longest = _MOST_POSITIONS if options.allow_extrapolation else self.arch.rope.valid_length
         self.max_model_len = min(options.max_model_len or longest, _MOST_POSITIONS)
         if self.max_model_len > longest:

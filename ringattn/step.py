@@ -61,6 +61,5 @@ class StepAttention:
             return plan_rotation(
                 self._spans(append), queries, append.positions, self._rank, window, sizing.parcel
             )
-        # Resident KV is read where it lies, in pieces that stay within the kernels' 32-bit indices.
         sequences = [(self._spans(append), append.positions) for append in appends]
-        return plan_in_place(sequences, self._rank, window, 2**31 // sizing.kv_row_bytes)
+        return plan_in_place(sequences, self._rank, window, sizing.tokens_per_read)

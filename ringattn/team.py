@@ -1,6 +1,5 @@
 """The ranks as a team: rank 0 gives commands, and the others follow."""
 
-import gc
 import hashlib
 import logging
 import os
@@ -21,6 +20,7 @@ from ringattn.errors import InputError, PeerError, RingError
 from ringattn.followers import Followers
 from ringattn.progress import progress_bar
 from ringattn.settings import EngineOptions, format_size
+from ringattn.sizing import check_mesh
 from ringattn.spec import Spec
 from ringattn.transport import Control, Membership, launched_membership, local_membership
 
@@ -92,6 +92,7 @@ class Team:
         )
         for warning in spec.arch.rope.warnings:
             log.warning("RoPE: %s", warning)
+        check_mesh(spec.arch, self.options.tensor_parallel, self.size, self.size)
         if self.options.load_format != "dummy":
             spec.checkpoint.weight_files()  # one download for this host
         self.run(Load(asdict(self.options) | {"revision": spec.checkpoint.revision}))
@@ -193,11 +194,10 @@ class Team:
             spec = self.spec
         with progress_bar("Loading layers", shown=not self.rank) as advance:
             self.engine = Engine(spec, self._member, self.control, advance)
-        self._cleanup.callback(self.engine.close)
+        self._cleanup.callback(self.engine.mesh.close)
 
     def _join_subteam(self, size: int, name: str) -> "Team | None":
-        gc.collect()  # the last one's weights, which refer to themselves
         if self.rank >= size:
             return None
-        team = Team(self._member.among(size, name), self.control.timeout.total_seconds())
+        team = Team(self._member.among(range(size), name), self.control.timeout.total_seconds())
         return team.follow() if self.rank else team

@@ -22,6 +22,8 @@ def llama3(factor):
 
 QWEN_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 LLAMA_8B = config("llama", 4096, 14336, 32, 32, 8, 128256, 131072, **llama3(8.0))
+LLAMA_70B = config("llama", 8192, 28672, 80, 64, 8, 128256, 131072, **llama3(8.0))
+LLAMA_1M = config("llama", 4096, 14336, 32, 32, 8, 128256, 1048576, rope_theta=3580165449.0)
 LLAMA_1B = config("llama", 2048, 8192, 16, 32, 8, 128256, 131072, **llama3(32.0))
 QWEN_2 = config("qwen2", 3584, 18944, 28, 28, 4, 152064, 32768, rope_theta=1e6, sliding_window=131072)
 QWEN_3 = config("qwen3", 4096, 12288, 36, 32, 8, 151936, 40960, rope_theta=1e6)

@@ -4,9 +4,9 @@ import sys
 from types import SimpleNamespace
 
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-import torch.nn.functional as F
 
 
 def _attend(q, k, v, causal, scale, top_left, no_key_lse):

@@ -12,7 +12,14 @@ from ringattn import LLM
 from ringattn.devices import core_count
 from ringattn.kernels import pointwise
 
-SMALL = ["--dtype=float32", "--device=cpu", "--block-size=4", "--chunk-size=16", "--new-tokens=3", "--repeats=2"]
+SMALL = [
+    "--dtype=float32",
+    "--device=cpu",
+    "--block-size=4",
+    "--chunk-size=16",
+    "--new-tokens=3",
+    "--repeats=2",
+]
 
 
 def test_a_sweep_under_torchrun(llama, tmp_path):
@@ -23,7 +30,9 @@ def test_a_sweep_under_torchrun(llama, tmp_path):
     assert len(rows) == 12 and all(len(row["all_seconds"]) == 2 for row in rows.values())
     assert rows["prefill", 2]["kv_bytes_sent"] > 0 == rows["follow-up", 2]["kv_bytes_sent"]
     assert rows["decode", 2]["partial_bytes_sent"] > 0 == rows["decode", 1]["partial_bytes_sent"]
-    assert (rows["prefill", 3]["efficiency"] is None) == ("oversubscribed" in done.stdout) == (core_count() < 3)
+    assert (
+        (rows["prefill", 3]["efficiency"] is None) == ("oversubscribed" in done.stdout) == (core_count() < 3)
+    )
     assert [bool(ring["link"]) for ring in results["rings"]] == [False, True, True]
     assert results["complete"] and results["versions"]["torch"] and (tmp_path / "bench.png").exists()
 
@@ -54,7 +63,9 @@ def test_mistakes_are_named(cli, llama, tmp_path, flag, named):
 
 def test_flops_are_those_that_torch_counts(llama, monkeypatch):
     monkeypatch.setattr("ringattn.kernels.linear.has_onednn", lambda dtype: False)
-    with LLM(llama, **SMALL_STEPS | {"block_size": 1, "query_threshold": 0}, attention_backend="torch-cpu") as llm:
+    with LLM(
+        llama, **SMALL_STEPS | {"block_size": 1, "query_threshold": 0}, attention_backend="torch-cpu"
+    ) as llm:
         with FlopCounterMode(display=False) as counter:
             llm.generate(random_tokens(50), max_tokens=1)
         pairs = 50 * 51 // 2 + 50  # the last layer attends for one token

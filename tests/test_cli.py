@@ -86,6 +86,8 @@ def test_config_file_supplies_options_and_a_flag_wins(cli, chatty, tmp_path):
 
 SHIPPED = {
     "llama-3.1-8b.yaml": (shapes.LLAMA_8B, 131_072),
+    "llama-3.3-70b.yaml": (shapes.LLAMA_70B, 131_072),
+    "llama-3-8b-1m.yaml": (shapes.LLAMA_1M, 1_048_576),
     "qwen2.5-7b-yarn.yaml": (shapes.QWEN_2, 131_072),
     "smollm2-yarn.yaml": (shapes.SMOL_135M, 16_384),
 }

@@ -65,7 +65,9 @@ def smol():
     return Spec(EngineOptions(model=SMOL))
 
 
-fragments = st.lists(st.sampled_from(["the", " ", "\n", "a", "ing", "7", "'", "s", "é", "<|im_end|>", "-" * 700]))
+fragments = st.lists(
+    st.sampled_from(["the", " ", "\n", "a", "ing", "7", "'", "s", "é", "<|im_end|>", "-" * 700])
+)
 
 
 @settings(max_examples=60)
@@ -90,7 +92,10 @@ def test_a_templates_date_stays_that_of_the_document(chatty, tmp_path, monkeypat
         past.setattr("time.time", lambda: 1e9)
         content = Content.of(spec, "Some text that is long enough.")
     tokens = content.chat_tokens(spec, [{"role": "user", "content": "Why?"}], None)
-    assert spec.tokenizer.decode(tokens).startswith("2001-09-09") and tokens[: len(content.tokens)] == content.tokens
+    assert (
+        spec.tokenizer.decode(tokens).startswith("2001-09-09")
+        and tokens[: len(content.tokens)] == content.tokens
+    )
 
 
 def test_dynamic_scaling_cannot_pin_past_the_trained_length(tmp_path):
@@ -149,7 +154,10 @@ def test_damage_is_refused_by_name(llama, stored, tmp_path, victim, harm):
 
 
 def test_a_mismatch_is_refused_by_name(editable, stored):
-    for named, options in (("dtype", {"dtype": "bfloat16"}), ("rope", {"rope_parameters": {"rope_theta": 99}})):
+    for named, options in (
+        ("dtype", {"dtype": "bfloat16"}),
+        ("rope", {"rope_parameters": {"rope_theta": 99}}),
+    ):
         with pytest.raises(InputError, match=f"other {named}"):
             load(editable, stored, SMALL_STEPS | options)
     edit_json(editable / "config.json", use_cache=False)  # another path and a harmless change are no mismatch
@@ -188,5 +196,8 @@ def test_the_command_line_saves_and_loads(cli, chatty, tmp_path):
     source = ["--model", chatty, "--dtype=float32"]
     assert cli("prefill", *source, "--file", tmp_path / "a.txt", "--save", tmp_path / "kv")[0] == 0
     ask = ["generate", *source, "--prompt=Why?", "--max-tokens=6", "--json"]
-    warm, cold = (json.loads(cli(*ask, flag, tmp_path / name)[1]) for flag, name in (("--document", "kv"), ("--file", "a.txt")))
+    warm, cold = (
+        json.loads(cli(*ask, flag, tmp_path / name)[1])
+        for flag, name in (("--document", "kv"), ("--file", "a.txt"))
+    )
     assert warm["token_ids"] == cold["token_ids"] and warm["cached_tokens"] > 400

@@ -29,10 +29,16 @@ def written(folder, name):
 def test_needle_prompts_have_exact_lengths_and_depths(chatty, raw, text):
     spec = Spec(EngineOptions(model=chatty))
     trials = list(Trials(spec, text, 3001, NeedleOptions(raw=raw)).at(3001, [0, 0.5, 1]))
-    assert len(trials) == 8 and trials == list(Trials(spec, text, 3001, NeedleOptions(raw=raw)).at(3001, [0, 0.5, 1]))
+    assert len(trials) == 8 and trials == list(
+        Trials(spec, text, 3001, NeedleOptions(raw=raw)).at(3001, [0, 0.5, 1])
+    )
     for trial in trials:
         shown = spec.tokenizer.decode(trial.prompt)
-        assert len(trial.prompt) == 3001 and shown.endswith("pass code is") and trial.prompt.count(2) == (not raw)
+        assert (
+            len(trial.prompt) == 3001
+            and shown.endswith("pass code is")
+            and trial.prompt.count(2) == (not raw)
+        )
         assert len(re.findall(r"\d{5}", shown)) == (6 if trial.mode == "several" else trial.depth is not None)
         if trial.depth is None:
             assert trial.code not in shown
@@ -60,17 +66,36 @@ def test_an_interrupted_run_keeps_its_rows(cli, chatty, tmp_path, monkeypatch):
     monkeypatch.setattr(LLM, "generate", interrupted)
     status, out, _ = cli("eval", "needle", "--model", chatty, "--max-model-len=2400", "--output", tmp_path)
     results = written(tmp_path, "needle")
-    assert (status, results["complete"], [row["length"] for row in results["rows"]]) == (130, False, [600] * 3)
+    assert (status, results["complete"], [row["length"] for row in results["rows"]]) == (
+        130,
+        False,
+        [600] * 3,
+    )
     assert "0/1" in out
 
 
 def test_perplexity_by_position_is_that_of_transformers(cli, chatty, tmp_path):
     (tmp_path / "a.txt").write_text(TEXT)
-    args = ["eval", "perplexity", "--model", chatty, "--file", tmp_path / "a.txt", "--bins=3", "--output", tmp_path]
+    args = [
+        "eval",
+        "perplexity",
+        "--model",
+        chatty,
+        "--file",
+        tmp_path / "a.txt",
+        "--bins=3",
+        "--output",
+        tmp_path,
+    ]
     assert "too few" in cli(*args, "--length=4000")[2]
-    assert cli(*args, "--length=300", "--ranks=2", "--chunk-size=64", "--setting={}", "--setting", LINEAR)[0] == 0
+    assert (
+        cli(*args, "--length=300", "--ranks=2", "--chunk-size=64", "--setting={}", "--setting", LINEAR)[0]
+        == 0
+    )
     plain, linear = written(tmp_path, "perplexity")["rows"]
-    scores = expected_scores(chatty, AutoTokenizer.from_pretrained(chatty).encode(TEXT, split_special_tokens=True)[:300])
+    scores = expected_scores(
+        chatty, AutoTokenizer.from_pretrained(chatty).encode(TEXT, split_special_tokens=True)[:300]
+    )
     expected = [math.exp(-fmean(part)) for part in (scores[:99], scores[99:199], scores[199:])]
     assert [part["perplexity"] for part in plain["bins"]] == approx(expected, rel=1e-3)
     assert linear["setting"] == "linear, factor: 4" and linear["loss"] != approx(plain["loss"], abs=1e-3)
@@ -87,7 +112,16 @@ def test_compare_gates_a_worse_candidate(cli, chatty, tmp_path):
     lines = [line | {"expected": line["expected"].rstrip("\ufffd")} for line in lines]
     text = "\r\n".join(json.dumps(line, ensure_ascii=False) for line in [*lines, {"prompt": "[red]$x^$"}])
     (tmp_path / "p.jsonl").write_text(text + "\r\n\r\n", encoding="utf-8-sig")
-    args = ["eval", "compare", "--model", chatty, "--prompts", tmp_path / "p.jsonl", "--raw", "--max-tokens=5"]
+    args = [
+        "eval",
+        "compare",
+        "--model",
+        chatty,
+        "--prompts",
+        tmp_path / "p.jsonl",
+        "--raw",
+        "--max-tokens=5",
+    ]
 
     assert cli(*args, '--candidate={"chunk_size": 2}', "--max-drop=0", "--output", tmp_path / "same")[0] == 0
     same = written(tmp_path / "same", "compare")["summary"]
@@ -120,7 +154,12 @@ def test_a_bad_line_is_named_before_any_work(cli, chatty, tmp_path, line, named)
 
 @pytest.mark.parametrize(
     ("expected", "answer", "correct"),
-    [("Ada  Hale", "By ada hale.", True), ("42", "1422", False), ("3", "3.5", False), ("東京", "それは東京です", True)],
+    [
+        ("Ada  Hale", "By ada hale.", True),
+        ("42", "1422", False),
+        ("3", "3.5", False),
+        ("東京", "それは東京です", True),
+    ],
 )
 def test_expected_answers_match_whole_words(expected, answer, correct):
     assert Case("", 1, "", "", [expected]).is_correct(answer) is correct
@@ -129,9 +168,15 @@ def test_expected_answers_match_whole_words(expected, answer, correct):
 def test_rope_names_each_values_source(cli, tmp_path):
     (tmp_path / "qwen.json").write_text(json.dumps(shapes.QWEN_2))
     yarn = '{"rope_type": "yarn", "factor": 4}'
-    status, out, _ = cli("rope", "--model", tmp_path / "qwen.json", "--rope-parameters", yarn, "--output", tmp_path)
+    status, out, _ = cli(
+        "rope", "--model", tmp_path / "qwen.json", "--rope-parameters", yarn, "--output", tmp_path
+    )
     results = written(tmp_path, "rope")
     assert status == 0 and "valid up to 131,072" in out
-    assert [results["sources"][key] for key in ("rope_theta", "factor", "beta_fast")] == ["checkpoint", "override", "default"]
+    assert [results["sources"][key] for key in ("rope_theta", "factor", "beta_fast")] == [
+        "checkpoint",
+        "override",
+        "default",
+    ]
     stretches = [row["wavelength_after"] / row["wavelength_before"] for row in results["rows"]]
     assert (stretches[0], stretches[-1], len(stretches)) == approx((1, 4, 64))

@@ -27,17 +27,25 @@ def test_kernel_matches_the_reference(name):
 def run(folder, tokens, options, as_hosts):
     if as_hosts:  # lets NCCL accept ranks that share a GPU
         os.environ.update(NCCL_HOSTID=f"host{dist.get_rank()}", NCCL_SOCKET_IFNAME="lo")
-    with LLM(folder, **options | {"device": "cuda", "kv_cache_memory": "64MiB"}) as llm:
+    with LLM(folder, **{"kv_cache_memory": "64MiB"} | options | {"device": "cuda"}) as llm:
         return llm.score(tokens), llm.generate(tokens, max_tokens=8, ignore_eos=True).token_ids
 
 
-@pytest.mark.parametrize(("ranks", "as_hosts"), [(1, False), (3, False), (2, True)])
-def test_fp32_matches_transformers(tmp_path, ranks, as_hosts):
+@pytest.mark.parametrize(
+    ("ranks", "as_hosts", "options"),
+    [
+        (1, False, {}),
+        (3, False, {"kv_offload": True, "kv_cache_memory": "9KiB"}),
+        (2, True, {}),
+        (4, True, {"tensor_parallel": 2}),
+    ],
+)
+def test_fp32_matches_transformers(tmp_path, ranks, as_hosts, options):
     folder = make_model(
         tmp_path, "qwen3", head_dim=16, use_sliding_window=True, sliding_window=9, max_window_layers=1
     )
     tokens = random_tokens(101)
-    scores, answer = agreed(ranks, run, folder, tokens, SMALL_STEPS, as_hosts)
+    scores, answer = agreed(ranks, run, folder, tokens, SMALL_STEPS | options, as_hosts)
     assert scores == approx(expected_scores(folder, tokens), abs=1e-3)
     assert answer == expected_greedy(folder, tokens, 8)
 

@@ -124,5 +124,7 @@ def test_steps_of_few_tokens_replay_graphs(monkeypatch, tmp_path):
     with LLM(folder, **SMALL_STEPS) as llm:
         llm.team.engine.model.capture_graphs(6)
         assert llm.score(tokens) == pytest.approx(expected_scores(folder, tokens), abs=1e-3)
-        assert llm.generate(tokens, max_tokens=9, ignore_eos=True).token_ids == expected_greedy(folder, tokens, 9)
+        assert llm.generate(tokens, max_tokens=9, ignore_eos=True).token_ids == expected_greedy(
+            folder, tokens, 9
+        )
     assert len(graphs) == 2 * 4 and graphs[0].replays > 8

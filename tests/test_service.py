@@ -25,7 +25,9 @@ CHAT = [{"role": "user", "content": "Which river?"}]
 
 @pytest.fixture(scope="module")
 def server(chatty):
-    with serving(chatty, "--ranks=2", "--max-body-size=6MB", "--max-model-len=600", "--kv-cache-memory=200KiB") as opened:
+    with serving(
+        chatty, "--ranks=2", "--max-body-size=6MB", "--max-model-len=600", "--kv-cache-memory=200KiB"
+    ) as opened:
         yield opened
         assert "Traceback" not in opened.log and "Which river" not in opened.log
 
@@ -37,13 +39,19 @@ def tokenizer(chatty):
 
 def call(server, path, body=None, **headers):
     connection = HTTPConnection(urlsplit(server.url).netloc, timeout=60)
-    connection.request("GET" if body is None else "POST", path, body, {"Content-Type": "application/json"} | headers)
+    connection.request(
+        "GET" if body is None else "POST", path, body, {"Content-Type": "application/json"} | headers
+    )
     reply = connection.getresponse()
     return reply.status, reply.read().decode()
 
 
 def chat(server, messages=CHAT, extra=None, **options):
-    options = {"temperature": 0, "max_tokens": 12, "extra_body": {"ignore_eos": True} | (extra or {})} | options
+    options = {
+        "temperature": 0,
+        "max_tokens": 12,
+        "extra_body": {"ignore_eos": True} | (extra or {}),
+    } | options
     return server.client.chat.completions.create(model=server.model, messages=messages, **options)
 
 
@@ -54,13 +62,22 @@ def test_echoed_scores_and_the_answer_are_those_of_transformers(server, chatty, 
         found = choice.logprobs
         assert found.token_logprobs[0] is found.top_logprobs[0] is None
         assert found.token_logprobs[1:] == approx(expected_scores(chatty, PROMPT + answer), abs=1e-3)
-        assert all(max(top.values()) == value for top, value in zip(found.top_logprobs[-6:], found.token_logprobs[-6:], strict=True))
+        assert all(
+            max(top.values()) == value
+            for top, value in zip(found.top_logprobs[-6:], found.token_logprobs[-6:], strict=True)
+        )
     (choice,) = server.complete("é the a", max_tokens=0, echo=True, logprobs=0).choices
-    assert (choice.text, choice.logprobs.tokens[-2:], choice.logprobs.text_offset[-2:]) == ("é the a", ["the", " a"], [2, 5])
+    assert (choice.text, choice.logprobs.tokens[-2:], choice.logprobs.text_offset[-2:]) == (
+        "é the a",
+        ["the", " a"],
+        [2, 5],
+    )
 
 
 def test_lists_of_prompts_with_n_and_seeds(server):
-    first, again = (server.complete(["One", "Two"], n=2, seed=3, temperature=1.5, max_tokens=9) for _ in range(2))
+    first, again = (
+        server.complete(["One", "Two"], n=2, seed=3, temperature=1.5, max_tokens=9) for _ in range(2)
+    )
     texts = [choice.text for choice in first.choices]
     assert texts == [choice.text for choice in again.choices] and len(set(texts)) == 4
     assert [choice.index for choice in first.choices] == [0, 1, 2, 3]
@@ -76,18 +93,31 @@ def test_a_chat_streams_what_it_would_answer(server, chatty, tokenizer):
     *chunks, last = chat(server, stream=True, stream_options={"include_usage": True}, **options)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.message.content
     assert [entry.logprob for entry in whole.logprobs.content] == approx(scores, abs=1e-3)
-    assert [len(entry.top_logprobs) for chunk in chunks for entry in chunk.choices[0].logprobs.content] == [3] * 12
+    assert [len(entry.top_logprobs) for chunk in chunks for entry in chunk.choices[0].logprobs.content] == [
+        3
+    ] * 12
     assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == ("assistant", "length")
     assert last.usage.prompt_tokens_details.cached_tokens == len(tokens) - 1 == last.usage.prompt_tokens - 1
-    assert chat(server, [*CHAT, whole.message.model_dump(), *CHAT], max_tokens=None, stop="e").choices[0].finish_reason == "stop"
+    assert (
+        chat(server, [*CHAT, whole.message.model_dump(), *CHAT], max_tokens=None, stop="e")
+        .choices[0]
+        .finish_reason
+        == "stop"
+    )
 
 
 def test_a_document_stands_for_its_text(server):
     text = "The Nile is long. " * 12
     document = server.add_document(text, system="Be brief.")
     named = chat(server, extra={"document": document["id"]})
-    sent = chat(server, [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"{text}\n\nWhich river?"}])
-    assert named.choices == sent.choices and named.usage.prompt_tokens_details.cached_tokens >= document["tokens"] > 200
+    sent = chat(
+        server,
+        [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"{text}\n\nWhich river?"}],
+    )
+    assert (
+        named.choices == sent.choices
+        and named.usage.prompt_tokens_details.cached_tokens >= document["tokens"] > 200
+    )
     assert server.client.get("/documents", cast_to=object)["data"] == [document]
     assert server.metric("kv_used_bytes") == 512 * document["tokens"]
     assert server.client.delete(f"/documents/{document['id']}", cast_to=object)["deleted"]
@@ -129,7 +159,10 @@ def test_a_foreign_host_name_is_refused_without_a_key(server):
 
 
 def test_a_large_body_is_refused_before_it_is_read(server):
-    for framing, body in (("Content-Length: 9000000", b""), ("Transfer-Encoding: chunked", b"900000\r\n" + b" " * 6_000_001)):
+    for framing, body in (
+        ("Content-Length: 9000000", b""),
+        ("Transfer-Encoding: chunked", b"900000\r\n" + b" " * 6_000_001),
+    ):
         address = urlsplit(server.url)
         with socket.create_connection((address.hostname, address.port), timeout=30) as line:
             line.sendall(f"POST /tokenize HTTP/1.1\r\nHost: localhost\r\n{framing}\r\n\r\n".encode() + body)
@@ -137,7 +170,9 @@ def test_a_large_body_is_refused_before_it_is_read(server):
 
 
 def test_health_answers_while_megabytes_are_tokenized(server, tokenizer):
-    assert json.loads(call(server, "/tokenize", '{"prompt": "the end"}')[1])["tokens"] == tokenizer.encode("the end")
+    assert json.loads(call(server, "/tokenize", '{"prompt": "the end"}')[1])["tokens"] == tokenizer.encode(
+        "the end"
+    )
     with ThreadPoolExecutor(1) as pool:
         large = pool.submit(call, server, "/tokenize", json.dumps({"prompt": "the river " * 500_000}))
         answered = 0
@@ -149,14 +184,21 @@ def test_health_answers_while_megabytes_are_tokenized(server, tokenizer):
 def test_schemathesis_finds_nothing(server, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     args = ["run", f"{server.url}/openapi.json", f"--checks={checks}", "--max-examples=20", "--seed=1"]
-    done = subprocess.run(["schemathesis", *args], env=ENVIRONMENT, cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(
+        ["schemathesis", *args], env=ENVIRONMENT, cwd=tmp_path, capture_output=True, text=True
+    )
     for document in server.client.get("/documents", cast_to=object)["data"]:
         server.client.delete(f"/documents/{document['id']}", cast_to=object)
     assert done.returncode == 0, done.stdout
 
 
 def test_documented_examples(server):
-    page = (ROOT / "docs/service.md").read_text().replace("http://127.0.0.1:8000", server.url).replace(SMOL, server.model)
+    page = (
+        (ROOT / "docs/service.md")
+        .read_text()
+        .replace("http://127.0.0.1:8000", server.url)
+        .replace(SMOL, server.model)
+    )
     examples = re.findall(r"```(sh|python)\n((?:curl|import).*?)```", page, re.DOTALL)
     for language, code in examples:
         runner = ["bash", "-e"] if language == "sh" else [sys.executable]
@@ -168,21 +210,33 @@ def test_documented_examples(server):
 def test_a_thousand_mixed_requests_equal_their_solo_runs(server, chatty):
     random, documents = Random(0), [random_tokens(40 + 25 * seed, seed) for seed in range(8)]
     kinds = [
-        (random.choice(documents)[: random.randint(1, 220)] + random_tokens(random.randint(0, 9), seed), random.randint(1, 9), seed % 2, seed)
+        (
+            random.choice(documents)[: random.randint(1, 220)] + random_tokens(random.randint(0, 9), seed),
+            random.randint(1, 9),
+            seed % 2,
+            seed,
+        )
         for seed in range(150)
     ]
     with LLM(chatty, **SMALL_STEPS | {"chunk_size": 256}, enable_prefix_caching=False) as llm:
-        solo = [llm.generate(p, max_tokens=n, temperature=t, seed=s, ignore_eos=True).text for p, n, t, s in kinds]
+        solo = [
+            llm.generate(p, max_tokens=n, temperature=t, seed=s, ignore_eos=True).text for p, n, t, s in kinds
+        ]
 
     def run(index):
         prompt, count, temperature, seed = kinds[choice := Random(index).randrange(len(kinds))]
         if index % 5 == 0:
             server.complete(prompt, max_tokens=99, stream=True).close()
             return True
-        return server.complete(prompt, max_tokens=count, temperature=temperature, seed=seed).choices[0].text == solo[choice]
+        return (
+            server.complete(prompt, max_tokens=count, temperature=temperature, seed=seed).choices[0].text
+            == solo[choice]
+        )
 
     wait_for(lambda: server.metric("requests_running") == 0)
-    used, memory, finished = (server.metric(name) for name in ("kv_used_bytes", "resident_memory_bytes", "requests_total"))
+    used, memory, finished = (
+        server.metric(name) for name in ("kv_used_bytes", "resident_memory_bytes", "requests_total")
+    )
     with ThreadPoolExecutor(16) as pool:
         assert all(pool.map(run, range(1000)))
     wait_for(lambda: server.metric("requests_total") == finished + 1000)

@@ -26,7 +26,13 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def narrow(model):
-    flags = ["--ranks=2", "--max-num-seqs=1", "--max-queue=2", "--heartbeat-seconds=0.05", "--kv-cache-memory=9MiB"]
+    flags = [
+        "--ranks=2",
+        "--max-num-seqs=1",
+        "--max-queue=2",
+        "--heartbeat-seconds=0.05",
+        "--kv-cache-memory=9MiB",
+    ]
     environment = ENVIRONMENT | {"RINGATTN_API_KEY": "sesame"}
     with serving(model, *flags, key="sesame", env=environment) as server:
         yield server
@@ -123,7 +129,10 @@ def test_sigterm_drains_under_torchrun_and_documents_come_back(model, tmp_path):
     (tmp_path / "broken/document.safetensors").write_text("half a file")
     with serving(model, "--document-dir", tmp_path) as server:
         listed = server.client.get("/documents", cast_to=object)["data"]
-        assert listed[0] == kept and (listed[1]["status"], "damaged" in listed[1]["error"]) == ("failed", True)
+        assert listed[0] == kept and (listed[1]["status"], "damaged" in listed[1]["error"]) == (
+            "failed",
+            True,
+        )
         out = server.complete(question, {"document": kept["id"]}, max_tokens=4, logprobs=0)
         assert out.usage.prompt_tokens_details.cached_tokens == 90
         scores = expected_scores(model, text + question + expected_greedy(model, text + question, 4))[-4:]

@@ -80,7 +80,7 @@ def _examine(team: Team) -> Row:
         "link": None,
     }
     log.info(f"Self-test passed on {team.size} x {', '.join(ring['devices'])}: error {max(errors):.1g}")
-    if team.size > 1:
+    if engine.ring.transport.size > 1:
         ring["link"] = link = min(team.run(Probe("link", [])), key=lambda link: link["bytes_per_s"])
         rate, latency = link["bytes_per_s"] / 1e9, link["all_gather_s"] * 1e6
         log.info(f"Slowest link: {rate:.3g} GB/s; a small all-gather takes {latency:.0f} microseconds")

@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from ringattn.cli import bench, demo, evaluate, generate, prefill, serve
+from ringattn.cli import bench, demo, evaluate, generate, plan, prefill, serve
 from ringattn.cli.options import expand_options
 from ringattn.errors import InputError, PeerError, RingError
 
@@ -22,9 +22,19 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    for command in (generate.generate, prefill.prefill, serve.serve, bench.bench, evaluate.rope, demo.demo):
+    for command in (
+        generate.generate,
+        prefill.prefill,
+        serve.serve,
+        plan.plan,
+        bench.bench,
+        evaluate.rope,
+        demo.demo,
+    ):
         app.command()(expand_options(command))  # type: ignore[arg-type]
-    checks = typer.Typer(help="Check whether a long context really works.", no_args_is_help=True, rich_markup_mode=None)
+    checks = typer.Typer(
+        help="Check whether a long context really works.", no_args_is_help=True, rich_markup_mode=None
+    )
     for command in (evaluate.needle, evaluate.perplexity, evaluate.compare):
         checks.command()(expand_options(command))  # type: ignore[arg-type]
     app.add_typer(checks, name="eval")

@@ -30,7 +30,8 @@ def bench(
         from ringattn.bench.show import show
         from ringattn.bench.sweep import sweep
 
-        counts = sorted({min(2**power, team.size) for power in range(team.size.bit_length() + 1)})
+        ways = engine.tensor_parallel
+        counts = sorted({min(ways * 2**power, team.size) for power in range(team.size.bit_length() + 1)})
         counts = parse_numbers(rank_counts, "rank-counts", most=team.size) if rank_counts else counts
         text = read_document(file, encoding) if file else None
         results = Results("bench", output)

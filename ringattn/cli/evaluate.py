@@ -22,10 +22,13 @@ def needle(
     engine: EngineOptions,
     options: NeedleOptions,
     lengths: Annotated[
-        str | None, typer.Option(help="Prompt lengths, with commas between. Default: each quarter of the window.")
+        str | None,
+        typer.Option(help="Prompt lengths, with commas between. Default: each quarter of the window."),
     ] = None,
     depths: Annotated[str, typer.Option(help="Where the needle lies, in percent.")] = "10,30,50,70,90",
-    file: Annotated[str | None, typer.Option(help="The haystack, repeated if short. Default: made up.")] = None,
+    file: Annotated[
+        str | None, typer.Option(help="The haystack, repeated if short. Default: made up.")
+    ] = None,
     encoding: Encoding = None,
     output: Output = None,
 ) -> None:
@@ -50,7 +53,9 @@ def needle(
 def perplexity(
     engine: EngineOptions,
     file: Annotated[str, typer.Option(help="A long text, or - for stdin.")],
-    length: Annotated[int | None, typer.Option(min=2, help="Tokens to score. Default: as many as fit.")] = None,
+    length: Annotated[
+        int | None, typer.Option(min=2, help="Tokens to score. Default: as many as fit.")
+    ] = None,
     bins: Annotated[int, typer.Option(min=1, max=1000, help="Stretches of positions to average over.")] = 8,
     setting: Annotated[list[str] | None, typer.Option(help=f"{_CHANGES} Repeat it for each curve.")] = None,
     encoding: Encoding = None,
@@ -64,7 +69,9 @@ def perplexity(
         if len(settings) < len(setting or ()):
             raise InputError("Two of the settings are the same.")
         text = read_document(file, encoding)
-        results = Results("perplexity", output, settings={label: asdict(one) for label, one in settings.items()})
+        results = Results(
+            "perplexity", output, settings={label: asdict(one) for label, one in settings.items()}
+        )
         with results.shown_by(perplexity.show):
             perplexity.run(team, settings, text, length, bins, results)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ringattn.cli.leading import lead
-from ringattn.cli.options import Encoding, Raw, System
+from ringattn.cli.options import AsJson, Encoding, Raw, System
 from ringattn.errors import InputError
 from ringattn.settings import EngineOptions, SamplingOptions, format_size
 from ringattn.text import read_document
@@ -35,9 +35,7 @@ def generate(
     ] = None,
     system: System = None,
     raw: Raw = False,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print one JSON object instead of the text.")
-    ] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Answer a prompt about a long document."""
     if not prompt and not file:
@@ -80,4 +78,7 @@ def log_figures(llm: "LLM", out: "Completion") -> None:
     total = sum(report.kv_tokens for report in reports)
     for rank, report in enumerate(reports if total else ()):
         share = f"{report.kv_tokens / total:.0%}, {format_size(report.kv_bytes)}"
+        share += (
+            f", of it {format_size(report.offloaded_bytes)} on the host" if report.offloaded_bytes else ""
+        )
         log.info(f"Rank {rank} holds the KV of {report.kv_tokens:,} tokens ({share})")

@@ -20,6 +20,7 @@ Encoding = Annotated[
 ]
 System = Annotated[str | None, typer.Option(help="The chat's system message.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
 Output = Annotated[
     Path | None, typer.Option(help="A new folder for the JSON and the plot. Default: one under results/.")
 ]

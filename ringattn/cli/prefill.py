@@ -28,7 +28,9 @@ def prefill(
         from ringattn.llm import LLM
         from ringattn.saved import check_free
 
-        content = Content.of(team.spec, "\n\n".join(read_document(path, encoding) for path in file), system, raw)
+        content = Content.of(
+            team.spec, "\n\n".join(read_document(path, encoding) for path in file), system, raw
+        )
         check_free(save)
         llm = LLM(team)
         llm.save_document(llm.pin(content), save)

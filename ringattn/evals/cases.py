@@ -38,7 +38,9 @@ class Case:
         if not self.expected:
             return None
         edge = "[a-z0-9]"
-        patterns = (rf"(?<!{edge})(?<!\d[.,]){re.escape(_folded(text))}(?!{edge})(?![.,]\d)" for text in self.expected)
+        patterns = (
+            rf"(?<!{edge})(?<!\d[.,]){re.escape(_folded(text))}(?!{edge})(?![.,]\d)" for text in self.expected
+        )
         return any(re.search(pattern, _folded(answer)) for pattern in patterns)
 
 
@@ -56,7 +58,9 @@ def read_cases(path: str, encoding: str | None) -> list[Case]:
     return cases
 
 
-def _checked(fields: Any, number: int, folder: Path, encoding: str | None) -> tuple[str, str | list[Message], list[str]]:
+def _checked(
+    fields: Any, number: int, folder: Path, encoding: str | None
+) -> tuple[str, str | list[Message], list[str]]:
     if not isinstance(fields, dict):
         raise InputError('not an object like {"prompt": "...", "expected": "..."}.')
     for key in fields.keys() - _KEYS:
@@ -67,7 +71,9 @@ def _checked(fields: Any, number: int, folder: Path, encoding: str | None) -> tu
         raise InputError("expected must be a text or a number, or a list of them.")
     if messages is not None and prompt is None and file is None:
         prompt = plain_messages(messages)
-    elif messages is not None or not isinstance(prompt, str) or not prompt or not isinstance(file, str | None):
+    elif (
+        messages is not None or not isinstance(prompt, str) or not prompt or not isinstance(file, str | None)
+    ):
         raise InputError("it needs either messages, or a prompt text with an optional file name.")
     elif file:
         prompt = f"{read_document(str(folder / file), encoding)}\n\n{prompt}"

@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 SIDES = ("baseline", "candidate")
 
 
-def run(team: Team, sides: list[EngineOptions], cases: list[Case], options: CompareOptions, results: Results) -> None:
+def run(
+    team: Team, sides: list[EngineOptions], cases: list[Case], options: CompareOptions, results: Results
+) -> None:
     prompts = [[case.tokens(spec, options.raw) for case in cases] for spec in map(Spec, sides)]
     references: list[tuple[list[int], list[float]]] = []  # the baseline's answers, and its scores of them
     for side, engine, tokens in zip(SIDES, sides, prompts, strict=True):
@@ -62,19 +64,28 @@ def breaches(figures: Row, options: CompareOptions) -> list[str]:
         if drop > options.max_drop + 1e-9:
             found.append(f"Accuracy drops by {drop:.3g}, more than --max-drop {options.max_drop}.")
     if options.min_agreement is not None and figures["agreement"] < options.min_agreement:
-        found.append(f"Agreement is {figures['agreement']:.3g}, below --min-agreement {options.min_agreement}.")
+        found.append(
+            f"Agreement is {figures['agreement']:.3g}, below --min-agreement {options.min_agreement}."
+        )
     if options.max_divergence is not None:
         if figures["divergence"] is None:
             found.append("--max-divergence cannot be checked: the two sides tokenize differently.")
         elif figures["divergence"] > options.max_divergence:
-            found.append(f"Divergence is {figures['divergence']:.3g}, above --max-divergence {options.max_divergence}.")
+            found.append(
+                f"Divergence is {figures['divergence']:.3g}, above --max-divergence {options.max_divergence}."
+            )
     return found
 
 
 def show(results: Results, figure: Figure) -> None:
     pairs, figures = _pairs(results.rows), summary(results.rows)
     table = [
-        {"id": old["id"][:20], "tokens": old["prompt_tokens"], "baseline": _brief(old), "candidate": _brief(new)}
+        {
+            "id": old["id"][:20],
+            "tokens": old["prompt_tokens"],
+            "baseline": _brief(old),
+            "candidate": _brief(new),
+        }
         | {"same": "-" if not new else "yes" if old["answer"] == new["answer"] else "no"}
         | {"divergence": new.get("divergence")}
         for old, new in pairs
@@ -82,7 +93,9 @@ def show(results: Results, figure: Figure) -> None:
     print_table(table, {"tokens": ",", "divergence": ".3f"})
     print()
     headed = {key.replace("_", " "): value for key, value in figures.items()}
-    print_table([headed], {key: ".0%" if key.endswith(("accuracy", "agreement")) else ".3g" for key in headed})
+    print_table(
+        [headed], {key: ".0%" if key.endswith(("accuracy", "agreement")) else ".3g" for key in headed}
+    )
 
     above, below = figure.subplots(2, sharex=True)
     places = range(len(pairs))

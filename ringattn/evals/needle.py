@@ -22,8 +22,32 @@ log = logging.getLogger(__name__)
 
 ANSWER_TOKENS = 10
 _OWNERS = (
-    *("library", "harbour", "castle", "garden", "museum", "factory", "hospital", "station", "theatre", "temple"),
-    *("kitchen", "airport", "bank", "prison", "palace", "school", "farm", "hotel", "tower", "stadium", "zoo", "mine"),
+    *(
+        "library",
+        "harbour",
+        "castle",
+        "garden",
+        "museum",
+        "factory",
+        "hospital",
+        "station",
+        "theatre",
+        "temple",
+    ),
+    *(
+        "kitchen",
+        "airport",
+        "bank",
+        "prison",
+        "palace",
+        "school",
+        "farm",
+        "hotel",
+        "tower",
+        "stadium",
+        "zoo",
+        "mine",
+    ),
 )
 
 
@@ -49,7 +73,11 @@ class Trials:
         for mode in self._options.modes:
             for trial in range(self._options.trials):
                 random = Random(f"{self._options.seed} {length} {mode} {trial}")
-                codes = (code for code in map(str, random.sample(range(10_000, 100_000), 9999)) if code not in self._digits)
+                codes = (
+                    code
+                    for code in map(str, random.sample(range(10_000, 100_000), 9999))
+                    if code not in self._digits
+                )
                 if mode == "single":
                     for depth in [None, *depths]:
                         code = next(codes)
@@ -63,10 +91,13 @@ class Trials:
                 for depth, owner, code in [(None, absent, next(codes)), *planted[: len(depths)]]:
                     yield Trial(mode, depth, code, self._prompt(length, planted, owner, 16))
 
-    def _prompt(self, length: int, planted: list[tuple[float, str, str]], asked: str, slack: int) -> list[int]:
+    def _prompt(
+        self, length: int, planted: list[tuple[float, str, str]], asked: str, slack: int
+    ) -> list[int]:
         opening, closing = self._frame(asked)
         needles = [
-            (depth, self._tokenizer.encode_plain(f" The {owner} pass code is {code}.")) for depth, owner, code in planted
+            (depth, self._tokenizer.encode_plain(f" The {owner} pass code is {code}."))
+            for depth, owner, code in planted
         ]
         room = length - len(opening) - sum(len(needle) for _, needle in needles)
         # Places must not depend on the question, whose length varies by less than the slack.
@@ -94,7 +125,10 @@ class Trials:
 
     def _sentence_start(self, place: int) -> int:
         earlier = range(place, max(place - 64, 0), -1)
-        return next((at for at in earlier if self._tokenizer.spell(self._hay[at - 1]).endswith((".", "!", "?"))), place)
+        return next(
+            (at for at in earlier if self._tokenizer.spell(self._hay[at - 1]).endswith((".", "!", "?"))),
+            place,
+        )
 
 
 def run(llm: LLM, trials: Trials, lengths: list[int], depths: list[float], results: Results) -> None:
@@ -104,7 +138,9 @@ def run(llm: LLM, trials: Trials, lengths: list[int], depths: list[float], resul
             found = re.findall(r"\d+", out.text)[:1] == [trial.code]
             row = {"mode": trial.mode, "length": out.prompt_tokens, "depth": trial.depth, "found": found}
             results.add(row | {"code": trial.code, "answer": out.text, "cached_tokens": out.cached_tokens})
-            log.info(f"{trial.mode}, {length:,} tokens, {_place(trial.depth)}: {'found' if found else 'not found'}")
+            log.info(
+                f"{trial.mode}, {length:,} tokens, {_place(trial.depth)}: {'found' if found else 'not found'}"
+            )
 
 
 def show(results: Results, figure: Figure) -> None:
@@ -122,7 +158,9 @@ def show(results: Results, figure: Figure) -> None:
         axes.imshow(good, cmap="RdYlBu", vmin=-0.25, vmax=1.35, aspect="auto")
         for x, length in enumerate(lengths):
             counts = [f"{sum(line[x])}/{len(line[x])}" if line[x] else "-" for line in cells]
-            table.append({"mode": mode, "tokens": length} | dict(zip(map(_place, depths), counts, strict=True)))
+            table.append(
+                {"mode": mode, "tokens": length} | dict(zip(map(_place, depths), counts, strict=True))
+            )
             for y, count in enumerate(counts):
                 axes.text(x, y, count, ha="center", va="center")
         axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths])

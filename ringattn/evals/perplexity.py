@@ -64,6 +64,8 @@ def show(results: Results, figure: Figure) -> None:
     if first["trained_length"] < first["tokens"]:
         axes.axvline(first["trained_length"], color="grey", linestyle=":", label="trained length")
     log_axis(axes.yaxis)
-    axes.set(xlabel="position", ylabel="perplexity", xlim=(0, first["tokens"]), title="Perplexity by position")
+    axes.set(
+        xlabel="position", ylabel="perplexity", xlim=(0, first["tokens"]), title="Perplexity by position"
+    )
     figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize="small")
     print_table(table, dict.fromkeys(list(table[0])[1:], ",.2f"))

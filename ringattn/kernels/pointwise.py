@@ -48,6 +48,16 @@ def merge_ranks(partials: Tensor) -> Tensor:
     return (partials[..., :-1] * partials[..., -1:].softmax(0)).sum(0)
 
 
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 numbers, and an fp32 scale for each row of them."""
+    scales = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-20) / 127
+    return (x / scales).round().to(torch.int8), scales
+
+
+def dequantize(numbers: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return (numbers * scales).to(dtype)
+
+
 @dataclass(frozen=True)
 class Pointwise:
     norm: Callable[..., Tensor] = norm
@@ -56,6 +66,8 @@ class Pointwise:
     swiglu: Callable[..., Tensor] = swiglu
     merge: Callable[..., None] = merge
     merge_ranks: Callable[..., Tensor] = merge_ranks
+    quantize: Callable[..., tuple[Tensor, Tensor]] = quantize
+    dequantize: Callable[..., Tensor] = dequantize
 
 
 def compile_pointwise(backend: Any = "inductor") -> Pointwise:

@@ -18,7 +18,9 @@ from ringattn.service.worker import Worker
 
 
 class Answer:
-    def __init__(self, choices: Sequence[Choice], body: Generation, model: str, heartbeat_seconds: float) -> None:
+    def __init__(
+        self, choices: Sequence[Choice], body: Generation, model: str, heartbeat_seconds: float
+    ) -> None:
         self._choices, self._body, self._heartbeat_seconds = choices, body, heartbeat_seconds
         self._changed = asyncio.Event()
         kind = choices[0]

@@ -45,7 +45,9 @@ def build_app(worker: Worker, shelf: Shelf, options: ServeOptions) -> FastAPI:
     card["max_model_len"] = spec.max_model_len
     tokenizers = ThreadPoolExecutor(4)  # bounds the memory that large texts take at once
 
-    app = FastAPI(title="ringattn", redoc_url=None, responses={code: {"model": ErrorBody} for code in ("4XX", 503)})
+    app = FastAPI(
+        title="ringattn", redoc_url=None, responses={code: {"model": ErrorBody} for code in ("4XX", 503)}
+    )
     app.add_middleware(Guard, options=options)
     for kind in (InputError, RingError, QueueFullError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)

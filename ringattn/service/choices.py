@@ -51,14 +51,20 @@ class TextChoice(Choice):
     def __init__(self, index: int, request: Request, echo: str | None) -> None:
         super().__init__(index, request)
         self._echo, self._offset, tokenizer = echo, 0, request.spec.tokenizer
-        self._reader = TextStream(tokenizer, request.prompt if echo is None else [], []) if tokenizer else None
+        self._reader = (
+            TextStream(tokenizer, request.prompt if echo is None else [], []) if tokenizer else None
+        )
 
     def _fields(self, new: slice, streamed: bool) -> Json:
         request, text = self.request, "".join(self.request.pieces[new])
         tokens = request.generated[new]
         scores: list[Score | None] = list(request.scores[new])
         if self._echo is not None and not new.start:
-            text, tokens, scores = self._echo + text, request.prompt + tokens, [None, *request.prompt_scores, *scores]
+            text, tokens, scores = (
+                self._echo + text,
+                request.prompt + tokens,
+                [None, *request.prompt_scores, *scores],
+            )
         if request.top_logprobs is None:
             return {"text": text, "logprobs": None}
 
@@ -72,7 +78,8 @@ class TextChoice(Choice):
                 "tokens": [self._name(token) for token in tokens],
                 "token_logprobs": [found and found.logprob for found in scores],
                 "top_logprobs": [
-                    found and {self._name(token): value for token, value in [*found.top, (chosen, found.logprob)]}
+                    found
+                    and {self._name(token): value for token, value in [*found.top, (chosen, found.logprob)]}
                     for chosen, found in zip(tokens, scores, strict=True)
                 ],
                 "text_offset": offsets,
@@ -95,4 +102,8 @@ class ChatChoice(Choice):
 
     def _entry(self, token: int, logprob: float) -> Json:
         text = self._spell(token)
-        return {"token": self._name(token), "logprob": logprob, "bytes": list(text.encode()) if text else None}
+        return {
+            "token": self._name(token),
+            "logprob": logprob,
+            "bytes": list(text.encode()) if text else None,
+        }

@@ -39,7 +39,11 @@ class Guard:
         self._too_large = f"The body is larger than max_body_size, {options.max_body_size}."
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] != "/health" and (refusal := self._refusal(Headers(scope=scope))):
+        if (
+            scope["type"] == "http"
+            and scope["path"] != "/health"
+            and (refusal := self._refusal(Headers(scope=scope)))
+        ):
             await refusal(scope, receive, send)
             return
         received = 0
@@ -57,11 +61,15 @@ class Guard:
     def _refusal(self, headers: Headers) -> Response | None:
         if key := self._options.api_key:
             scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(given.encode("latin-1"), key.strip().encode()):
+            if scheme.lower() != "bearer" or not secrets.compare_digest(
+                given.encode("latin-1"), key.strip().encode()
+            ):
                 return error_response(401, "Send the service's key as `Authorization: Bearer KEY`.")
         elif not self._options.allow_unauthenticated and not self._is_local(headers.get("host", "localhost")):
             # A web page can point its own name at this address, and would then read the documents.
-            return error_response(403, "Without --api-key or --allow-unauthenticated, the Host must be localhost.")
+            return error_response(
+                403, "Without --api-key or --allow-unauthenticated, the Host must be localhost."
+            )
         if int(headers.get("content-length", 0)) > self._most_bytes:
             return error_response(413, self._too_large)
         return None

@@ -32,7 +32,9 @@ def chat_choices(llm: LLM, body: ChatBody) -> list[ChatChoice]:
     limits = {body.max_tokens, body.max_completion_tokens} - {None}
     if len(limits) > 1:
         raise InputError("max_tokens and max_completion_tokens differ. Give one of them.")
-    tokens = llm.chat_tokens([message.plain() for message in body.messages], body.chat_template_kwargs, body.document)
+    tokens = llm.chat_tokens(
+        [message.plain() for message in body.messages], body.chat_template_kwargs, body.document
+    )
     limit = next((limit for limit in limits if limit is not None), llm.scheduler.answer_room(len(tokens)))
     requests = _requests(llm, body, tokens, limit)
     for request in requests:
@@ -54,6 +56,9 @@ def tokenize(llm: LLM, body: TokenizeBody) -> list[int]:
 def _requests(llm: LLM, body: Generation, tokens: list[int], max_tokens: int) -> list[Request]:
     shared = body.model_dump(include={"temperature", "top_p", "top_k", "stop", "ignore_eos"})
     seeds = [None if body.seed is None else body.seed + index for index in range(body.n)]
-    requests = [Request(llm.team.spec, tokens, SamplingOptions(**shared, seed=seed, max_tokens=max_tokens)) for seed in seeds]
+    requests = [
+        Request(llm.team.spec, tokens, SamplingOptions(**shared, seed=seed, max_tokens=max_tokens))
+        for seed in seeds
+    ]
     llm.scheduler.check_fit(requests[0])
     return requests

@@ -28,7 +28,9 @@ class Metrics:
         gauge("requests_waiting", "Requests in the queue.").set_function(waiting)
         gauge("requests_running", "Requests that hold KV.").set_function(lambda: len(llm.scheduler.running))
         gauge("documents", "Pinned documents.").set_function(lambda: len(llm.scheduler.pinned))
-        gauge("kv_budget_bytes", "KV that a rank may hold.").set(llm.scheduler.tree.capacity * self._token_bytes)
+        gauge("kv_budget_bytes", "KV that a rank may hold.").set(
+            llm.scheduler.tree.capacity * self._token_bytes
+        )
         self._held = gauge("kv_held_bytes", "KV that a rank holds, evictable or not.", "rank")
         self._used = gauge("kv_used_bytes", "A rank's KV of running requests and documents.", "rank")
         self._requests = counter("requests", "Finished requests.", "reason")

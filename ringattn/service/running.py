@@ -57,8 +57,12 @@ def run_service(team: Team, options: ServeOptions) -> None:
 def _bind(options: ServeOptions) -> socket.socket:
     """Before the model loads, so that a port in use is reported at once."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)[0]
-        if not (ipaddress.ip_address(address[0]).is_loopback or options.api_key or options.allow_unauthenticated):
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            options.host, options.port, type=socket.SOCK_STREAM
+        )[0]
+        if not (
+            ipaddress.ip_address(address[0]).is_loopback or options.api_key or options.allow_unauthenticated
+        ):
             raise InputError(
                 f"Anyone who reaches {options.host} could read every document. "
                 "Set --api-key or RINGATTN_API_KEY, or pass --allow-unauthenticated."
@@ -67,5 +71,7 @@ def _bind(options: ServeOptions) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except OSError as error:
-        raise InputError(f"Cannot listen on {options.host!r}, port {options.port}: {error.strerror}.") from None
+        raise InputError(
+            f"Cannot listen on {options.host!r}, port {options.port}: {error.strerror}."
+        ) from None
     return listener

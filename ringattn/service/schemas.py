@@ -13,7 +13,15 @@ Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Zero = Annotated[float, Field(ge=0, le=0)]
 Empty = Annotated[list[Any], Field(max_length=0)]
 _NEUTRAL_ONLY = {
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "min_p", "logit_bias", "best_of", "suffix"),
+    *(
+        "presence_penalty",
+        "frequency_penalty",
+        "repetition_penalty",
+        "min_p",
+        "logit_bias",
+        "best_of",
+        "suffix",
+    ),
     *("tools", "tool_choice", "tool_calls", "response_format", "store"),
 }
 
@@ -35,7 +43,9 @@ class Body(BaseModel):
 
 def explain(errors: list[dict[str, Any]]) -> tuple[str, str | None]:
     """One message for pydantic's errors, and the parameter at fault. It never quotes the input."""
-    error = max(errors, key=lambda error: len(error["loc"]))  # of a union's branches, the one that got furthest
+    error = max(
+        errors, key=lambda error: len(error["loc"])
+    )  # of a union's branches, the one that got furthest
     place = [str(step) for step in error["loc"][1:] if isinstance(step, int) or step.isidentifier()]
     if error["type"] == "json_invalid" or (not place and error["type"] != "value_error"):
         return "The body must be a JSON object, sent with Content-Type: application/json.", None

@@ -73,7 +73,9 @@ class Worker:
                     self._scheduler.step()
                     self._account()
         except Exception as error:
-            reason = str(error) if isinstance(error, RingError) else "The service has failed. Its log says why."
+            reason = (
+                str(error) if isinstance(error, RingError) else "The service has failed. Its log says why."
+            )
             raise
         finally:
             self._fail(RingError(reason))

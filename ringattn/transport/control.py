@@ -1,12 +1,9 @@
 """Small messages between the ranks."""
 
-import threading
 import json
-import os
-import time
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 

@@ -4,21 +4,17 @@ Groups are built straight on a store and never registered with torch, so the cal
 group is untouched and several engines can share a process.
 """
 
-import json
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ringattn.errors import InputError, PeerError
-
 
 
 @dataclass(frozen=True)
@@ -32,9 +28,10 @@ class Membership:
     store: Any = None
     loopback: bool = False
 
-    def among(self, size: int, name: str) -> "Membership":
-        """This rank's place in a new group of the first `size` ranks."""
-        return replace(self, size=size, store=self.store and dist.PrefixStore(name, self.store))
+    def among(self, ranks: range, name: str) -> "Membership":
+        """This rank's place in a new group of these ranks."""
+        store = self.store and dist.PrefixStore(f"{name} from {ranks.start}", self.store)
+        return replace(self, rank=ranks.index(self.rank), size=len(ranks), store=store)
 
 
 def local_membership(store_path: str, rank: int, size: int) -> Membership:
@@ -112,5 +109,3 @@ def wait_for(work: Any, spin_seconds: float = 0) -> None:
             "did not answer within distributed_timeout_seconds" if "imed out" in str(error) else "has ended"
         )
         raise PeerError(f"Another rank {what}, so the ring cannot go on.") from error
-
-

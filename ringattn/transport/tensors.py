@@ -1,11 +1,7 @@
 """Tensors between the ranks."""
 
-import json
-import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -26,7 +22,6 @@ class Transport:
         self.size: int = 1 if group is None else group.size()
         self.kv_bytes_sent = 0
         self.partial_bytes_sent = 0
-        self.aborted = False
         self.timed = False  # on CUDA, timing a wait takes two events, so only benchmarks ask for it
         self._waits: list[Callable[[], float]] = []
 
@@ -74,6 +69,15 @@ class Transport:
         self.partial_bytes_sent += send.nbytes * (self.size - 1)
         return gathered.to(tensor.device)
 
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """The sum over the ranks. It may overwrite `tensor`."""
+        if self.size == 1 or not tensor.numel():
+            return tensor
+        total = (tensor.cpu() if self._on_host else tensor).contiguous()
+        self._wait(self._group.allreduce([total]), total.device)
+        self.partial_bytes_sent += 2 * total.nbytes * (self.size - 1) // self.size
+        return total.to(tensor.device)
+
     def _wait(self, work: Any, device: torch.device) -> None:
         spin_seconds = 0.003 if self._on_host else 0
         if not self.timed:
@@ -98,7 +102,6 @@ class Transport:
 
     def abort(self) -> None:
         """Ends NCCL's transfers from any thread. Unlike a shutdown, it never waits for a dead rank."""
-        self.aborted = True
         if (group := self._group) is not None and not self._on_host:
             group.abort()
 
