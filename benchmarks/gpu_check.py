@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in under 9 minutes and without a network. --cpu rehearses it at a tiny size."""
+"""All that needs a GPU, in under 9 minutes and without a network. --cpu rehearses it at a tiny size."""
 
 import argparse
 import os
@@ -11,7 +11,15 @@ from contextlib import suppress
 from pathlib import Path
 
 # Each part of `gpu_parts`, and its share of the time. What one part leaves goes to those after it.
-SHARES = {"long_prompt": 130, "ring_share": 25, "kernels": 30, "offload": 60, "tests": 110, "scaling": 60}
+SHARES = {
+    "long_prompt": 130,
+    "ring_share": 25,
+    "kernels": 30,
+    "offload": 60,
+    "sparse": 80,
+    "tests": 110,
+    "scaling": 60,
+}
 TOTAL_SECONDS = 520
 
 

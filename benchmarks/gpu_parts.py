@@ -5,13 +5,15 @@ import subprocess
 import sys
 import tempfile
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
 from benchmarks.common import cold, dummy_model, seconds, token_seconds, tokens_of
-from ringattn import LLM, InputError
+from ringattn import LLM, InputError, sparse
 from ringattn.devices import describe, synchronize
 from ringattn.kernels.choice import candidates, choose_kernel
+from ringattn.kernels.contract import OWN_BLOCK
 from ringattn.kernels.encoding import Encoding
 from ringattn.kernels.pointwise import pointwise_for
 from ringattn.layout import one_chunk
@@ -41,9 +43,7 @@ class Parts:
         from benchmarks.peer import Transformers
 
         with LLM(**self.model(), kv_cache_memory="18GiB") as llm:
-            say(
-                f"{describe(self.device)}, torch {torch.__version__}, {llm.team.engine.ring.kernel.name} attention"
-            )
+            say(f"{describe(self.device)}, torch {torch.__version__}, {llm.team.engine.ring.kernel.name}")
             tokens = tokens_of(llm.team.spec, None, 128 * self.k - 64)
             out = cold(llm, tokens, max_tokens=33)
             say(f"First token at {len(tokens):,}: {out.ttft_s:.2f} s (target 9.5)")
@@ -55,9 +55,7 @@ class Parts:
             self.profile("prefill at 32K", cold, llm, tokens[: 32 * self.k])
             llm.reset_prefix_cache()
             peer = Transformers(llm, torch.bfloat16)
-            say(
-                f"Log-probabilities are within {peer.check(llm, tokens[:600]):.3f} of transformers' on average"
-            )
+            say(f"Log-probabilities differ from transformers' by {peer.check(llm, tokens[:600]):.3f}")
         theirs = min(peer.first_token(tokens) for _ in range(2))
         say(f"transformers' first token: {theirs:.2f} s, {theirs / out.ttft_s:.2f} times ours")
 
@@ -117,10 +115,29 @@ class Parts:
                 out = cold(llm, tokens_of(llm.team.spec, None, 256 * self.k), max_tokens=4)
             first = first or out
             rate = f"{first.ttft_s / out.ttft_s:.0%} of the resident rate"
-            say(
-                f"{name}: 256K in {out.ttft_s:.2f} s, {rate}; decode {token_seconds(out) * 1000:.1f} ms a token"
-            )
+            say(f"{name}: 256K in {out.ttft_s:.2f} s, {rate}; decode {token_seconds(out) * 1000:.1f} ms")
         say("The target for offloading is 90%.")
+
+    def sparse(self):
+        """Random weights have no sparsity. So blocks are chosen as ever, and then a random tenth is imposed."""
+        choose = sparse.choose
+
+        def imposed(*args):
+            blocks = choose(*args)
+            since, own = blocks.since, (blocks.since == OWN_BLOCK)
+            earlier = own.cumsum(-1) == 0
+            kept = earlier & (torch.rand(since.shape, device=since.device) < 0.1)
+            return blocks._replace(since=torch.where(own, OWN_BLOCK, torch.where(kept, 0, blocks.size)))
+
+        options = {"sparse": True, "kv_cache_memory": "18GiB", "block_size": 128 if self.on_gpu else 4}
+        with mock.patch.object(sparse, "choose", imposed), LLM(**self.model(), **options) as llm:
+            tokens = tokens_of(llm.team.spec, None, 128 * self.k - 64)
+            first, again = cold(llm, tokens), cold(llm, tokens)
+            say(
+                f"First token at {len(tokens):,}: {first.ttft_s:.2f} s, and again {again.ttft_s:.2f} s (target 4.5)"
+            )
+            say(f"The share of blocks, {again.blocks_kept:.1%}, is imposed: random weights have no sparsity")
+            self.profile("sparse prefill at 64K", cold, llm, tokens[: 64 * self.k])
 
     def tests(self):
         self.command("pytest", "-q", "--tb=short", "tests/test_gpu.py", shown=slice(-8, None))

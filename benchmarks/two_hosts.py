@@ -39,7 +39,8 @@ def prefill_seconds(hosts, model, args):
         "GLOO_SOCKET_IFNAME": "wire" if apart else "lo",
     }
     with tempfile.TemporaryDirectory() as output:
-        bench = f"-m ringattn bench --measure prefill --rank-counts 2 --warmup 0 --repeats 1 --lengths {args.length}"
+        bench = "-m ringattn bench --measure prefill --rank-counts 2 --warmup 0 --repeats 1"
+        bench += f" --lengths {args.length}"
         flags = [
             *bench.split(),
             "--model",

@@ -28,7 +28,7 @@ class KVCache:
     def __init__(
         self, sizing: Sizing, encoding: Encoding, device: torch.device, rank: int, resident_rows: int
     ) -> None:
-        """`rank` counts all ranks, of the ring and of its tensor groups. At most `resident_rows` stay on `device`."""
+        """`rank` counts through the whole mesh. At most `resident_rows` stay on `device`."""
         arch = sizing.local
         self.rank, tensor_rank = divmod(rank, sizing.options.tensor_parallel)
         self.heads = range(tensor_rank * arch.kv_heads, (tensor_rank + 1) * arch.kv_heads)

@@ -45,6 +45,7 @@ class Extend(NamedTuple):
 
     appends: list[Append]
     rotates: bool
+    sparse: bool = False
 
 
 class Save(NamedTuple):

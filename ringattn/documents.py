@@ -4,12 +4,11 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from os.path import commonprefix
 from typing import Any
 
 from ringattn.errors import InputError
 from ringattn.spec import Prompt, Spec
-from ringattn.text import Message, plain_messages
+from ringattn.text import Message, common_length, plain_messages
 
 _ENDING = 2048  # characters that stand in for the whole text while a question is tokenized
 _MARGIN = 4  # tokens before the text's end that may still merge with what follows
@@ -44,7 +43,7 @@ class Content:
 
         whole = ask(source, "a")
         probes = [ask(source[-_ENDING:], question) for question in ("a", "\n\n1", " the", "'s")]
-        stable = max(1, len(commonprefix(probes)) - _MARGIN)  # type: ignore[arg-type]
+        stable = max(1, min(common_length(probes[0], probe) for probe in probes) - _MARGIN)
         after = len(probes[0]) - stable
         in_step = whole[-after - 16 :] == probes[0][-after - 16 :]
         return replace(
@@ -54,7 +53,7 @@ class Content:
     def prompt_tokens(self, spec: Spec, prompt: Prompt) -> list[int]:
         """The document, continued by a raw prompt."""
         if self.text is not None and isinstance(prompt, str):
-            return self._quickly(spec, self.text, lambda text: spec.tokens(text + prompt))
+            return self._quickly(spec, self.text, lambda text: spec.tokens(f"{text}{prompt}"))
         if isinstance(prompt, str):
             prompt = spec.require_tokenizer().encode(prompt, add_special_tokens=False)
         document = self.tokens if self.text is None else spec.tokens(self.text)
@@ -88,5 +87,4 @@ class Content:
         chat[first] = chat[first] | {"content": f"{text}\n\n{chat[first]['content']}"}
         if self.system is not None and chat[0]["role"] != "system":
             chat.insert(0, {"role": "system", "content": self.system})
-        today = datetime.fromtimestamp(self.created, UTC)
-        return spec.chat_tokens(chat, {"strftime_now": today.strftime} | options)
+        return spec.chat_tokens(chat, options, datetime.fromtimestamp(self.created, UTC))

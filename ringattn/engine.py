@@ -15,7 +15,7 @@ from ringattn.cache import KVCache
 from ringattn.checkpoint import random_weights
 from ringattn.commands import Allocate, Append, Command, Digest, Extend, Report, Restore, Save, Shrink
 from ringattn.errors import InputError, PeerError, RingError
-from ringattn.kernels.choice import choose_kernel
+from ringattn.kernels.choice import choose_kernel, choose_sparse_kernel
 from ringattn.kernels.encoding import Encoding
 from ringattn.kernels.pointwise import pointwise_for
 from ringattn.mesh import Mesh
@@ -35,6 +35,7 @@ class Output(NamedTuple):
 
     logits: Tensor | None  # [vocabulary], fp32
     scores: list[Score]
+    blocks: list[int]  # of a sparse step: pairs of blocks kept, and pairs in all
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,11 @@ class Engine:
         )
         shape = local.heads, local.kv_heads, local.head_dim
         kernel = choose_kernel(options.attention_backend, self.device, self.dtype, *shape)
+        self._sparse_kernel = (
+            choose_sparse_kernel(self.device, self.dtype, *shape, self.sizing.chunking.block_size)
+            if options.sparse
+            else None
+        )
         pointwise = pointwise_for(self.device)
         self.ring = Ring(
             self.mesh.ring, kernel, pointwise, Encoding(self.dtype, self.sizing.quantized, pointwise)
@@ -155,7 +161,7 @@ class Engine:
 
     def _extend(self, command: Extend) -> list[Output]:
         appends = command.appends
-        attention = StepAttention(command, self.cache, self.ring, self.sizing)
+        attention = StepAttention(command, self.cache, self.ring, self.sizing, self._sparse_kernel)
         # For each append, the rows to score, with each one's index among its targets.
         scored = [
             _scored_rows(append, runs, first_row)
@@ -172,6 +178,8 @@ class Engine:
         if self.mesh.ring.rank and not command.rotates:
             return []
 
+        counts = self._control.all_gather(attention.block_counts()) if command.sparse else [[0, 0]]
+        blocks = [sum(column) for column in zip(*counts, strict=True)]
         last, *parts = hidden.split([len(last_rows), *map(len, scored)])
         logits = iter(self.model.logits(last) if last_rows else ())
         outputs = []
@@ -182,7 +190,7 @@ class Engine:
                 shares = self._control.all_gather(list(zip(indices, scores, strict=True)))
                 shares = shares[:: self.mesh.tensor.size]
                 scores = [Score.of(*found) for _, found in sorted(pair for share in shares for pair in share)]
-            outputs.append(Output(next(logits) if append.wants_logits else None, scores))
+            outputs.append(Output(next(logits) if append.wants_logits else None, scores, blocks))
         return outputs
 
     def _forward(self, appends: list[Append], attention: StepAttention, rows: list[int] | None) -> Tensor:

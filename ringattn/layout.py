@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain, groupby
 
+# With sparse prefill, these many blocks at a prompt's start and at its end stay exact.
+_EXACT_FIRST, _EXACT_LAST = 32, 2
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -83,6 +86,7 @@ class Chunking:
     block_size: int
     chunk_size: int  # tokens a rank
     query_threshold: int
+    sparse: bool = False
 
     @property
     def chunk_tokens(self) -> int:
@@ -93,7 +97,14 @@ class Chunking:
     @property
     def batch_tokens(self) -> int:
         """Most prompt tokens in a step that moves queries."""
-        return max(self.query_threshold, self.block_size)
+        return max(self.query_threshold, self.block_size * (_EXACT_LAST if self.sparse else 1))
+
+    def sparse_span(self, prompt_length: int) -> range:
+        """The positions whose attention is sparse. They are whole blocks, and the same on any ring."""
+        first, stop = _EXACT_FIRST, -(-prompt_length // self.block_size) - _EXACT_LAST
+        if not self.sparse or stop < first + first // 4:  # too few to repay the choosing
+            stop = first
+        return range(first * self.block_size, stop * self.block_size)
 
     def next_stop(self, position: int, prompt_length: int) -> int:
         """Where the step that starts at `position` ends.
@@ -101,13 +112,18 @@ class Chunking:
         The prompt's last block is a step of its own, as only that one needs the last layer's output.
         Chunks are counted back from there, which puts the ragged one first, where imbalance costs least.
         """
-        tail = (prompt_length - 1) // self.block_size * self.block_size
-        if position >= tail or prompt_length - position <= self.query_threshold:
+        if span := self.sparse_span(prompt_length):
+            edge = next((edge for edge in (span.start, span.stop) if position < edge), None)
+        else:
+            edge = (prompt_length - 1) // self.block_size * self.block_size
+            edge = edge if position < edge and prompt_length - position > self.query_threshold else None
+        if edge is None:
             return prompt_length
-        return tail - (tail - position - 1) // self.chunk_tokens * self.chunk_tokens
+        return edge - (edge - position - 1) // self.chunk_tokens * self.chunk_tokens
 
     def rotates(self, step: range, prompt_length: int) -> bool:
-        return len(step) > self.query_threshold and step.stop < prompt_length
+        large = len(step) > self.query_threshold or self.ranks == 1
+        return step.stop < prompt_length and (large or step.start in self.sparse_span(prompt_length))
 
     def fullest(self, prompt_length: int, stop: int) -> int:
         """The most tokens that any rank holds of a cold sequence."""

@@ -37,14 +37,14 @@ class Library:
         return Document(name, len(content.tokens), content.created)
 
     def pinning(self, content: Content, name: str | None = None) -> Request:
-        """A checked request that prefills and pins `content`. It changes nothing, so any thread may call it."""
+        """A checked request that prefills and pins `content`. Any thread may make one."""
         spec = self._team.spec
         rope, length = spec.arch.rope, len(content.tokens)
         if not spec.options.enable_prefix_caching:
             raise InputError("Documents need enable_prefix_caching.")
         if rope.type == "dynamic" and length >= rope.max_position_embeddings:
             raise InputError(
-                f"Dynamic RoPE scaling changes with every token past {rope.max_position_embeddings:,}, so this "
+                f"Dynamic RoPE changes with every token past {rope.max_position_embeddings:,}, so this "
                 """document's KV could never be reused. Use YaRN: --rope-parameters '{"rope_type": "yarn", """
                 f""""factor": {rope.values["factor"]}}}'."""
             )

@@ -44,7 +44,7 @@ class LLM:
     def generate(
         self, prompt: Prompt, *, document: Document | str | None = None, **sampling: Any
     ) -> Completion:
-        """Continue a text or a list of token ids, after `document` if one is given. No template is applied."""
+        """Continue a text or token ids, after `document` if one is given. No template is applied."""
         return self._complete(lambda: self.prompt_tokens(prompt, document), sampling)
 
     def chat(
@@ -55,7 +55,7 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
         **sampling: Any,
     ) -> Completion:
-        """Answer a conversation: `[{"role": "user", "content": "..."}]`. `document` opens its first question."""
+        """Answer a conversation: `[{"role": "user", "content": "..."}]`. `document` comes first."""
         return self._complete(lambda: self.chat_tokens(messages, chat_template_kwargs, document), sampling)
 
     def stream(
@@ -73,13 +73,7 @@ class LLM:
 
     def score(self, prompt: Prompt) -> list[float]:
         """The log-probability of each token after the first."""
-
-        def logprobs() -> list[float]:
-            spec = self.team.spec
-            request = Request(spec, spec.tokens(prompt), SamplingOptions(max_tokens=0), score_from=1)
-            return [found.logprob for found in self.finish(request).prompt_scores]
-
-        return self._on_rank_0(logprobs)
+        return self._on_rank_0(lambda: [found.logprob for found in self.scored(prompt).prompt_scores])
 
     def add_document(self, source: Prompt, *, system: str | None = None, raw: bool = False) -> Document:
         """Prefill a text, or token ids, and keep its KV until it is deleted. `raw` is for `generate`."""
@@ -143,6 +137,12 @@ class LLM:
         if document is None:
             return self.team.spec.chat_tokens(messages, options)
         return self.library.content(_name(document)).chat_tokens(self.team.spec, messages, options)
+
+    def scored(self, prompt: Prompt, first: int = 1) -> Request:
+        spec = self.team.spec
+        return self.finish(
+            Request(spec, spec.tokens(prompt), SamplingOptions(max_tokens=0), score_from=first)
+        )
 
     def pin(self, content: Content) -> str:
         name = self.finish(self.library.pinning(content)).pin

@@ -71,7 +71,7 @@ class Layer:
 def _bridge(
     layer: Layer, following: Layer, attended: Tensor, residual: Tensor, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """From one attention to the next. It depends on the number of tokens alone, so a CUDA graph can hold it."""
+    """From one attention to the next. Its shapes follow the number of tokens, so a graph can hold it."""
     residual, x = layer.mix(attended, residual, following.input_norm)
     return residual, following.project(x, cos, sin)
 

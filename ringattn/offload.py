@@ -35,7 +35,7 @@ class Stager:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def stream(self, blocks: list[tuple[Tensor, Tensor]]) -> Iterator[Tensor]:
-        """Each block's resident rows and host rows, as one tensor that is valid until the next is asked for."""
+        """Each block's resident rows and host rows, as one tensor that lasts until the next."""
         coming = self._start(0, *blocks[0])
         for index in range(1, len(blocks) + 1):
             if self._stream:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ringattn.commands import Allocate, Command, Shrink
 from ringattn.layout import Chunking, Layout
+from ringattn.text import common_length
 
 
 @dataclass(eq=False)
@@ -19,13 +20,14 @@ class Node:
     siblings: list["Node"]  # the list that holds it
     tokens: list[int]  # from `layout.start`; while it has a writer, also those still to be filled
     filled: int  # the position up to which it holds KV
+    sparse_until: int  # KV from this position on was made by exact attention
     has_writer: bool = True
     used_at: int = 0
     children: list["Node"] = field(default_factory=list)
 
     def shared_until(self, tokens: list[int]) -> int:
         start = self.layout.start
-        return min(start + _common_length(self.tokens, tokens, start), self.horizon)
+        return min(start + common_length(self.tokens, tokens, start), self.horizon)
 
 
 class Link(NamedTuple):
@@ -81,7 +83,9 @@ class PrefixTree:
         segment = next(self._clock)
         self._run(Allocate(segment, layout, copied))
         siblings = parents[-1].node.children if parents else self._roots
-        node = Node(segment, layout, horizon, siblings, tokens[layout.start :], filled=length(prefix))
+        span = self._chunking.sparse_span(len(tokens))
+        sparse = span.stop if span and span.stop > length(prefix) else sparse_until(prefix)
+        node = Node(segment, layout, horizon, siblings, tokens[layout.start :], length(prefix), sparse)
         siblings.append(node)
         self._nodes.append(node)
         return [*parents, Link(node, stop)]
@@ -160,21 +164,17 @@ def length(path: Path) -> int:
     return path[-1].stop if path else 0
 
 
+def cut(path: Path, stop: int) -> Path:
+    return [Link(node, min(end, stop)) for node, end in path if node.layout.start < stop]
+
+
+def sparse_until(path: Path) -> int:
+    return max((min(node.sparse_until, stop) for node, stop in path), default=0)
+
+
 def _holds(paths: Iterable[Path]) -> dict[Node, int]:
     holds: dict[Node, int] = {}
     for path in paths:
         for node, stop in path:
             holds[node] = max(stop, holds.get(node, 0))
     return holds
-
-
-def _common_length(known: list[int], tokens: list[int], offset: int) -> int:
-    """How far `known` equals `tokens[offset:]`. Slices compare at C speed, so whole strides go first."""
-    most, same = min(len(known), len(tokens) - offset), 0
-    for stride in (4096, 64, 1):
-        while (
-            same + stride <= most
-            and known[same : same + stride] == tokens[offset + same : offset + same + stride]
-        ):
-            same += stride
-    return same

@@ -24,6 +24,7 @@ class Completion:
     cached_tokens: int  # of the prompt's tokens, those whose KV was reused
     ttft_s: float  # seconds from submission to the first token
     total_s: float
+    blocks_kept: float | None = None  # the share, within the part of the prompt that was prefilled sparsely
 
 
 @dataclass(eq=False)
@@ -44,6 +45,7 @@ class Request:
     prompt_scores: list[Score] = field(default_factory=list)
     prefilled: int = 0
     cached_tokens: int = 0
+    block_counts: tuple[int, int] = (0, 0)  # kept, and in all
     finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
     error: Exception | None = None
     cancelled: bool = False
@@ -66,6 +68,11 @@ class Request:
     def final_length(self) -> int:
         """The most tokens that need KV. The answer's last token is never run."""
         return len(self.prompt) + max(self.max_tokens - 1, 0)
+
+    @property
+    def blocks_kept(self) -> float | None:
+        kept, total = self.block_counts
+        return kept / total if total else None
 
     def tokens(self, positions: range) -> list[int]:
         first, stop = (max(0, position - len(self.prompt)) for position in (positions.start, positions.stop))
@@ -114,6 +121,7 @@ class Request:
             cached_tokens=self.cached_tokens,
             ttft_s=(self.first_token_at or self.finished_at) - self.submitted_at,
             total_s=self.finished_at - self.submitted_at,
+            blocks_kept=self.blocks_kept,
         )
 
     def _require_numbers(self, value: float) -> None:

@@ -8,7 +8,8 @@ from torch import Tensor
 from ringattn.kernels.contract import Kernel
 from ringattn.kernels.encoding import Encoding
 from ringattn.kernels.pointwise import Pointwise
-from ringattn.schedule import Mask, Plan, Source, Tile
+from ringattn.schedule import Mask, Plan, Source, Step
+from ringattn.sparse import Selection
 from ringattn.transport import Transport
 
 Fetch = Callable[[list[Source]], Iterator[Tensor]]  # this rank's KV as stored: [tokens, 2, kv_heads, width]
@@ -27,9 +28,13 @@ class Ring:
         self._pointwise = pointwise
         self._buffers: Tensor | None = None  # two parcels: one is read while the other fills
 
-    def attend(self, q: Tensor, plan: Plan, fetch: Fetch, scale: float) -> Tensor:
+    def attend(
+        self, q: Tensor, plan: Plan, fetch: Fetch, scale: float, selection: Selection | None = None
+    ) -> Tensor:
         """Attention of this rank's queries [tokens, heads, dim] over the KV of all ranks."""
         partial: Partial | None = None
+        if selection:
+            partial = self._merged(None, q, slice(None), *selection.attend_outliers(q, scale))
         own = fetch([step.source for step in plan.steps if step.source])
         for index, step in enumerate(plan.steps):
             if step.source:
@@ -37,9 +42,8 @@ class Ring:
             if step.exchanges:
                 incoming = self._buffer(index % 2, kv, plan)[: step.receive]
                 wait = self.transport.pass_on(kv[: step.send], incoming)
-            readable = self.encoding.decode(kv) if step.tiles else kv
-            for tile in step.tiles:
-                partial = self._add_tile(partial, q, readable, tile, scale)
+            for rows, out, lse in self._compute(q, kv, step, scale, selection):
+                partial = self._merged(partial, q, rows, out, lse)
             if step.exchanges:
                 wait()
                 kv = incoming
@@ -57,27 +61,33 @@ class Ring:
             self._buffers = like.new_empty(2, tokens, *like.shape[1:])
         return self._buffers[which]
 
-    def _add_tile(
-        self, partial: Partial | None, q: Tensor, kv: Tensor, tile: Tile, scale: float
-    ) -> Partial | None:
-        rows = slice(tile.queries.start, tile.queries.stop)
-        for keys in self.kernel.cut(len(tile.queries), tile.keys) if tile.mask is Mask.FULL else [tile.keys]:
-            queries, block = q[rows], kv[keys.start : keys.stop]
-            if tile.mask is Mask.MIRRORED:  # read backwards, it is a causal square
-                queries, block = queries.flip(0), block.flip(0)
-            out, lse = self.kernel.attend(
-                queries, block[:, 0], block[:, 1], tile.mask is not Mask.FULL, scale
-            )
-            if tile.mask is Mask.MIRRORED:
-                out, lse = out.flip(0), lse.flip(0)
+    def _compute(
+        self, q: Tensor, stored: Tensor, step: Step, scale: float, selection: Selection | None
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Rows of the queries, with their output and log-sum-exp over some of the step's keys."""
+        if not step.tiles:
+            return
+        kv = self.encoding.decode(stored)
+        if selection:
+            yield slice(None), *selection.attend(q, kv, step.keys, scale)
+            return
+        for queries, all_keys, mask in step.tiles:
+            rows = slice(queries.start, queries.stop)
+            for keys in self.kernel.cut(len(queries), all_keys) if mask is Mask.FULL else [all_keys]:
+                k, v = kv[keys.start : keys.stop].unbind(1)
+                if mask is Mask.MIRRORED:  # read backwards, it is a causal square
+                    out, lse = self.kernel.attend(q[rows].flip(0), k.flip(0), v.flip(0), True, scale)
+                    yield rows, out.flip(0), lse.flip(0)
+                else:
+                    yield rows, *self.kernel.attend(q[rows], k, v, mask is Mask.CAUSAL, scale)
 
-            if partial is None and len(out) == len(q):
-                partial = out, lse.contiguous()
-            else:
-                total, total_lse = partial or _nothing_seen(q)
-                partial = total.float(), total_lse
-                self._pointwise.merge(partial[0][rows], total_lse[rows], out.contiguous(), lse.contiguous())
-        return partial
+    def _merged(self, partial: Partial | None, q: Tensor, rows: slice, out: Tensor, lse: Tensor) -> Partial:
+        if partial is None and len(out) == len(q):
+            return out, lse.contiguous()
+        total, total_lse = partial or _nothing_seen(q)
+        total = total.float()
+        self._pointwise.merge(total[rows], total_lse[rows], out.contiguous(), lse.contiguous())
+        return total, total_lse
 
 
 def _nothing_seen(q: Tensor) -> Partial:

@@ -40,7 +40,7 @@ def fingerprint(team: Team) -> dict[str, Any]:
         "rope": arch.rope.values,
         "dtype": str(engine.dtype).removeprefix("torch."),
         "kv_cache_dtype": team.options.kv_cache_dtype,
-        "sparse_threshold": None,
+        "sparse_threshold": team.options.sparsity,
     }
 
 
@@ -59,11 +59,11 @@ def write(team: Team, content: Content, path: list[tuple[int, int]], folder: Pat
     check_free(folder)
     facts = asdict(content) | {"fingerprint": fingerprint(team)}
     tokens = torch.tensor(facts.pop("tokens"), dtype=torch.int32)
-    facts["salt"] = zlib.crc32(tokens.numpy()) >> 2 | 1
+    facts["salt"] = salt = zlib.crc32(tokens.numpy().tobytes()) >> 2 | 1
     draft = None
     try:
         draft = Path(tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=folder.parent)).absolute()
-        facts["parts"] = team.run(Save(str(draft), path, facts["salt"]))
+        facts["parts"] = team.run(Save(str(draft), path, salt))
         tensors = {
             "tokens": tokens,
             "json": torch.frombuffer(bytearray(json.dumps(facts).encode()), dtype=torch.uint8),

@@ -41,6 +41,7 @@ class Source(NamedTuple):
 @dataclass(frozen=True)
 class Step:
     source: Source | None  # this rank's own KV; None for what the previous step received
+    keys: list[range]  # the positions of its KV
     tiles: list[Tile]
     exchanges: bool = False  # the same on every rank, even one that has nothing to send or receive
     send: int = 0  # tokens for the next rank: all of the step's KV, or none
@@ -60,15 +61,19 @@ def plan_rotation(
     rank: int,
     window: int | None,
     parcel: int,
+    new_apart: bool = True,
 ) -> Plan:
     """KV goes round the ring in parcels of at most `parcel` tokens, and meets each rank's `queries`.
 
     `new` are the positions being added, which end the last span. A parcel travels only as far as
-    the last rank that reads it.
+    the last rank that reads it. With `new_apart` they travel by themselves, which keeps tiles large.
     """
     ranks = len(queries)
     oldest = new.start - window + 1 if window else 0
-    stretches = [(spans[-1], new)] + [(span, range(oldest, min(span.stop, new.start))) for span in spans]
+    split = new.start if new_apart else new.stop
+    stretches = [(spans[-1], range(split, new.stop))] + [
+        (span, range(oldest, min(span.stop, split))) for span in spans
+    ]
     steps = []
     for span, positions in stretches:
         held = [span.layout.rows(origin, positions) for origin in range(ranks)]
@@ -81,6 +86,7 @@ def plan_rotation(
                 steps.append(
                     Step(
                         source=None if hop else Source(span.segment, rows[rank]),
+                        keys=keys[origin],
                         tiles=cover(queries[rank], keys[origin], window),
                         exchanges=hop < max(reach),
                         send=len(rows[origin]) if hop < reach[origin] else 0,
@@ -140,7 +146,7 @@ def plan_in_place(
                 if high <= visible.stop
                 for tile in cover([new], keys, window, first_row)
             ]
-            steps.append(Step(Source(segment, range(low, high)), _join(tiles, "queries")))
+            steps.append(Step(Source(segment, range(low, high)), keys, _join(tiles, "queries")))
     return Plan(steps, gathers=True)
 
 

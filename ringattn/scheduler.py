@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ringattn.commands import Append, Extend
 from ringattn.engine import Output
 from ringattn.errors import InputError
-from ringattn.prefixes import Node, Path, PrefixTree, length
+from ringattn.prefixes import Node, Path, PrefixTree, cut, length, sparse_until
 from ringattn.request import Request
 from ringattn.rope import horizon
 from ringattn.settings import SamplingOptions, format_size
@@ -135,7 +135,13 @@ class Scheduler:
             return []
         # A token must run for its successor to be scored or sampled.
         first_needed = len(tokens) if request.generated else request.score_from or len(tokens)
-        return self.tree.match(tokens[: first_needed - 1], horizon(self._rope, len(tokens)))
+        prefix = self.tree.match(tokens[: first_needed - 1], horizon(self._rope, len(tokens)))
+        if not prefix or not self.chunking.sparse:
+            return prefix
+        # Sparse steps need segments of whole blocks, and what should be exact cannot use sparse KV.
+        stop = length(prefix) // self.chunking.block_size * self.chunking.block_size
+        exact_from = self.chunking.sparse_span(len(tokens)).stop
+        return cut(prefix, min(stop, exact_from) if sparse_until(prefix) > exact_from else stop)
 
     def _enter(self, request: Request, tokens: list[int], prefix: Path) -> bool:
         stop, limit = request.final_length, horizon(self._rope, len(tokens))
@@ -174,7 +180,10 @@ class Scheduler:
 
     def _extend(self, steps: dict[Running, range], rotates: bool) -> None:
         appends = [self._append(entry, new) for entry, new in steps.items()]
-        outputs = self._team.run(Extend(appends, rotates))
+        sparse = any(
+            new.start in self.chunking.sparse_span(entry.prompt_length) for entry, new in steps.items()
+        )
+        outputs = self._team.run(Extend(appends, rotates, sparse))
         for (entry, new), output in zip(steps.items(), outputs, strict=True):
             self._record(entry, new, output)
 
@@ -197,6 +206,10 @@ class Scheduler:
         if new.start >= entry.prompt_length:
             node.tokens += request.tokens(new)
         node.filled = new.stop
+        request.block_counts = (
+            request.block_counts[0] + output.blocks[0],
+            request.block_counts[1] + output.blocks[1],
+        )
         request.prefilled = max(request.prefilled, min(new.stop, len(request.prompt)))
         reason, error = None, None
         try:

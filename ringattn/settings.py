@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self, get_args
 
 from ringattn.errors import InputError, unknown
 
+SPARSE_THRESHOLD = 0.02
 DTYPES = ("bfloat16", "float16", "float32")
 BACKENDS = ("flash3", "flash4", "cudnn", "flash2", "torch-flash", "efficient", "onednn", "torch-cpu")
 
@@ -105,7 +106,9 @@ class EngineOptions(Options):
         "Up to this many new tokens move queries instead of KV. Default: 1024 on CUDA, 256 on CPU.",
         least=0,
     )
-    block_size: int = option(64, "Neighbouring tokens that always share a rank.", least=1)
+    block_size: int | None = option(
+        None, "Neighbouring tokens that always share a rank. Default: 64; 128 if sparse.", least=1
+    )
     kv_cache_memory: str | int | None = option(
         None, "KV budget of each rank, like 40GiB. Default: what the GPU has free; half of free RAM on CPU."
     )
@@ -115,6 +118,13 @@ class EngineOptions(Options):
     kv_offload: bool = option(False, "Keep KV past the device's budget in host memory.")
     kv_offload_memory: str | int | None = option(
         None, "Host memory of each rank for --kv-offload. Default: the ranks share half of free RAM."
+    )
+    sparse: bool = option(False, "Lossy: long prompts skip the blocks of keys that matter least.")
+    sparse_threshold: float | None = option(
+        None,
+        f"Higher is faster and less faithful; 0 keeps every block. Default: {SPARSE_THRESHOLD}.",
+        least=0,
+        most=1,
     )
     enable_prefix_caching: bool = option(True, "Reuse the KV of earlier prompts that began the same way.")
     max_num_seqs: int = option(32, "Most sequences that run at once.", least=1)
@@ -128,6 +138,15 @@ class EngineOptions(Options):
             parse_size(size or 0)
         if self.kv_offload_memory is not None and not self.kv_offload:
             raise InputError("kv_offload_memory needs kv_offload.")
+        if self.sparse_threshold is not None and not self.sparse:
+            raise InputError("sparse_threshold needs sparse.")
+
+    @property
+    def sparsity(self) -> float | None:
+        """The threshold in effect; None for exact attention."""
+        if not self.sparse:
+            return None
+        return SPARSE_THRESHOLD if self.sparse_threshold is None else self.sparse_threshold
 
 
 @dataclass(frozen=True, kw_only=True)

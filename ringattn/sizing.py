@@ -1,4 +1,4 @@
-"""How much memory and work a rank needs, from the config alone. The engine and `plan` share this arithmetic."""
+"""Memory and work, from the config alone. The engine and `plan` share this arithmetic."""
 
 import math
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from ringattn.errors import InputError
 from ringattn.kernels.encoding import SCALE_BYTES
 from ringattn.layout import Chunking
 from ringattn.settings import EngineOptions
+from ringattn.sparse import SCORES_AT_ONCE, outliers_in
 from ringattn.weights import tensor_shapes
 
 LOGITS_AT_ONCE = 2**23  # elements
@@ -33,7 +34,7 @@ def check_mesh(arch: Architecture, ways: int, ranks: int, ranks_on_host: int) ->
         )
     if ranks % ways or ranks_on_host % ways:
         raise InputError(
-            f"tensor_parallel {ways} must divide the ranks ({ranks}), and those of each host ({ranks_on_host})."
+            f"tensor_parallel {ways} must divide the ranks ({ranks}), and each host's ({ranks_on_host})."
         )
 
 
@@ -57,9 +58,10 @@ class Sizing:
         given = self.options.query_threshold
         return Chunking(
             self.ranks,
-            self.options.block_size,
+            self.options.block_size or (128 if self.options.sparse else 64),
             chunk_size,
             min(threshold, chunk_size) if given is None else given,
+            self.options.sparse,
         )
 
     @property
@@ -98,7 +100,7 @@ class Sizing:
 
     @property
     def workspace_bytes(self) -> int:
-        """The most that a step holds beside weights and KV, however long the sequence."""
+        """The most that a step holds beside weights and KV."""
         arch, chunking = self.local, self.chunking
         query, kv = arch.heads * arch.head_dim, 2 * arch.kv_heads * arch.head_dim
         carried = (4 * arch.hidden_size + 2 * query + kv) * self.itemsize
@@ -109,6 +111,11 @@ class Sizing:
         logits = 3 * 4 * min(LOGITS_AT_ONCE, max(chunk_tokens, chunking.batch_tokens) * self.arch.vocab_size)
         buffers = 2 * self.kv_row_bytes * ((self.ranks > 1) + self.options.kv_offload)
         decoded = kv * (4 + self.itemsize) * self.quantized
+        if self.options.sparse:  # the one part that grows: summaries of one layer, twice, and their scores
+            blocks = (self.options.max_model_len or arch.rope.valid_length) // chunking.block_size
+            chunk += (
+                2 * blocks * (1 + outliers_in(chunking.block_size)) * kv * self.itemsize + 8 * SCORES_AT_ONCE
+            )
         return max(chunk, gathered, logits) + self.parcel * (buffers + decoded)
 
     def kv_budget(self, free_bytes: int) -> int:

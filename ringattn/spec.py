@@ -1,6 +1,7 @@
 """What is known of a model before its weights load: its shape, its limit, and which prompts it takes."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -55,10 +56,15 @@ class Spec:
         return self._checked(list(map(int, ids)))
 
     def chat_tokens(
-        self, messages: Sequence[Message], template_options: dict[str, Any] | None = None
+        self,
+        messages: Sequence[Message],
+        template_options: dict[str, Any] | None = None,
+        today: datetime | None = None,
     ) -> list[int]:
         tokenizer = self.require_tokenizer()
-        return self._checked(tokenizer.encode_chat(messages, template_options or {}, self._check_characters))
+        return self._checked(
+            tokenizer.encode_chat(messages, template_options or {}, self._check_characters, today)
+        )
 
     def check_length(self, length: int, subject: str = "The prompt has") -> None:
         if length <= self.max_model_len:

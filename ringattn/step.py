@@ -7,15 +7,19 @@ from torch import Tensor
 
 from ringattn.cache import KVCache
 from ringattn.commands import Append, Extend
+from ringattn.kernels.contract import SparseAttend
 from ringattn.ring import Ring
 from ringattn.schedule import Plan, Source, Span, plan_in_place, plan_rotation
+from ringattn.selector import Selector
 from ringattn.sizing import Sizing
 
 
 class StepAttention:
     """The model's `Attention` for one command. Plans are made once, and serve every layer."""
 
-    def __init__(self, command: Extend, cache: KVCache, ring: Ring, sizing: Sizing) -> None:
+    def __init__(
+        self, command: Extend, cache: KVCache, ring: Ring, sizing: Sizing, sparse_kernel: SparseAttend | None
+    ) -> None:
         self._command, self._cache, self._ring, self._sizing = command, cache, ring, sizing
         self._rank = ring.transport.rank
         # For each append, the positions that this rank runs. Their tokens stand in this order.
@@ -25,6 +29,12 @@ class StepAttention:
         ]
         self.first_rows = list(accumulate((sum(map(len, runs)) for runs in self.runs), initial=0))
         self._writes = self._plan_writes()
+        self._selector = None
+        if command.sparse and sparse_kernel:
+            (append,) = command.appends
+            self._selector = Selector(
+                self._spans(append), self.runs[0], ring, sizing, sparse_kernel, gradual=bool(append.targets)
+            )
         self._plans = {window: self._plan(window) for window in set(sizing.arch.windows)}
 
     def store(self, layer: int, kv: Tensor) -> None:
@@ -33,8 +43,13 @@ class StepAttention:
 
     def attend(self, layer: int, q: Tensor) -> Tensor:
         arch = self._sizing.arch
-        plan = self._plans[arch.windows[layer]]
-        return self._ring.attend(q, plan, partial(self._cache.fetch, layer), arch.head_dim**-0.5)
+        window, fetch, scale = arch.windows[layer], partial(self._cache.fetch, layer), arch.head_dim**-0.5
+        selection = self._selector.select(q, fetch, scale) if self._selector and not window else None
+        return self._ring.attend(q, self._plans[window], fetch, scale, selection)
+
+    def block_counts(self) -> list[int]:
+        """In a sparse step: the pairs of blocks that this rank kept, and those that it could have."""
+        return self._selector.counts() if self._selector else [0, 0]
 
     def _spans(self, append: Append) -> list[Span]:
         return [Span(segment, self._cache.segments[segment].layout, stop) for segment, stop in append.path]
@@ -59,7 +74,13 @@ class StepAttention:
             (append,) = appends
             queries = [self._owned(append, rank) for rank in range(sizing.ranks)]
             return plan_rotation(
-                self._spans(append), queries, append.positions, self._rank, window, sizing.parcel
+                self._spans(append),
+                queries,
+                append.positions,
+                self._rank,
+                window,
+                sizing.parcel,
+                new_apart=bool(window or not self._selector),
             )
         sequences = [(self._spans(append), append.positions) for append in appends]
         return plan_in_place(sequences, self._rank, window, sizing.tokens_per_read)

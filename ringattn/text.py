@@ -6,6 +6,7 @@ import re
 import secrets
 import sys
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from ringattn.errors import InputError
 
 Message = dict[str, Any]
 
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _TEMPLATE_SWITCHES = {"add_generation_prompt", "continue_final_message", "tools", "documents"}
 
 
@@ -94,11 +96,15 @@ class Tokenizer:
         return self.backend.decode(list(tokens), skip_special_tokens)
 
     def spell(self, token: int) -> str:
-        """A token's text within a sentence, where some tokenizers give it a space that they drop at the start."""
+        """A token's text after a word. At the start, some tokenizers would drop its space."""
         return self.decode([*self._word, token], skip_special_tokens=False).removeprefix(self._word_text)
 
     def encode_chat(
-        self, messages: Sequence[Message], template_options: dict[str, Any], check_size: Callable[[int], None]
+        self,
+        messages: Sequence[Message],
+        template_options: dict[str, Any],
+        check_size: Callable[[int], None],
+        today: datetime | None = None,
     ) -> list[int]:
         """Only the template can write a control token; one that a message spells stays text."""
         if not self.has_template:
@@ -115,7 +121,10 @@ class Tokenizer:
         )
         try:
             options = {"add_generation_prompt": not options.get("continue_final_message")} | options
-            text = self._wrapper.apply_chat_template(chat, tokenize=False, **options)
+            template = self._wrapper.get_chat_template(tools=options.get("tools"))
+            if today:  # transformers offers no other way to hold its clock
+                template = _CLOCK.sub(lambda call: json.dumps(today.strftime(call[2])), template)
+            text = self._wrapper.apply_chat_template(chat, chat_template=template, tokenize=False, **options)
         except Exception as error:  # a template is a program, and raises what it likes
             raise InputError(f"The chat template refuses these messages: {error}") from None
         check_size(len(text) - text.count(self._secret) * len(self._secret))
@@ -216,3 +225,15 @@ class TextStream:
 
     def finish(self) -> str:
         return self._held
+
+
+def common_length(known: list[int], tokens: list[int], offset: int = 0) -> int:
+    """How far `known` equals `tokens[offset:]`. Slices compare at C speed, so whole strides go first."""
+    most, same = min(len(known), len(tokens) - offset), 0
+    for stride in (4096, 64, 1):
+        while (
+            same + stride <= most
+            and known[same : same + stride] == tokens[offset + same : offset + same + stride]
+        ):
+            same += stride
+    return same

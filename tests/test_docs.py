@@ -22,7 +22,11 @@ def examples(page, language):
 
 @pytest.mark.parametrize(
     "code",
-    [code for page in ("README.md", "docs/usage.md") for code in examples(page, "python")],
+    [
+        code
+        for page in ("README.md", "docs/usage.md", "docs/documents.md")
+        for code in examples(page, "python")
+    ],
     ids=lambda code: str(len(code)),
 )
 def test_python_examples(code, chatty, tmp_path):

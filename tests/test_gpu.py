@@ -57,3 +57,10 @@ def test_bf16_error_stays_near_that_of_transformers(llama):
         torch.tensor(expected_scores(llama, tokens, dtype)) for dtype in (torch.float32, torch.bfloat16)
     )
     assert (torch.tensor(scores) - exact).abs().mean() <= 1.5 * (peer - exact).abs().mean()
+
+
+@pytest.mark.parametrize("gradual", [False, True])
+def test_flex_attention_matches_the_reference(gradual):
+    device = torch.device("cuda", 0)
+    attend = choice.choose_sparse_kernel(device, torch.bfloat16, 32, 8, 128, 128)
+    choice.prove_sparse(attend, device, torch.bfloat16, 32, 8, 128, 128, gradual)

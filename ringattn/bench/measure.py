@@ -32,6 +32,7 @@ class Measurer:
         self._llm, self._options, self._document = llm, options, document
         self._sizing = llm.team.engine.sizing
         self._random = Random(0)
+        self._blocks_kept: float | None = None
 
     def row(self, measure: str, traces: Path | None) -> Row:
         work = {
@@ -62,6 +63,7 @@ class Measurer:
             "ranks": ranks,
             "seconds": seconds,
             "all_seconds": times,
+            "blocks_kept": self._blocks_kept if measure == "prefill" else None,
             "spread": (max(times) - min(times)) / seconds,
             "tokens_per_s": work.tokens / seconds,
             "tflops_per_rank": work.flops / seconds / ranks / 1e12,
@@ -120,6 +122,7 @@ class Measurer:
             raise InputError(
                 "A follow-up needs prefix caching, and RoPE that does not change with the length."
             )
+        self._blocks_kept = out.blocks_kept
         return out.ttft_s
 
 

@@ -56,6 +56,8 @@ def sweep(
                     row |= {"series": length, "oversubscribed": ring["oversubscribed"]}
                     results.add(row | {"efficiency": _efficiency(row, results.rows)})
                     log.info(f"{measure} at {row['length']:,} tokens on {ranks}: {row['seconds']:.3g} s")
+                    if row["blocks_kept"] is not None:
+                        log.info(f"It kept {row['blocks_kept']:.1%} of the blocks; TFLOP/s counts them all")
 
 
 def _examine(team: Team) -> Row:

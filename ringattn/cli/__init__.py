@@ -31,12 +31,12 @@ def build_app() -> typer.Typer:
         evaluate.rope,
         demo.demo,
     ):
-        app.command()(expand_options(command))  # type: ignore[arg-type]
+        app.command()(expand_options(command))
     checks = typer.Typer(
         help="Check whether a long context really works.", no_args_is_help=True, rich_markup_mode=None
     )
-    for command in (evaluate.needle, evaluate.perplexity, evaluate.compare):
-        checks.command()(expand_options(command))  # type: ignore[arg-type]
+    for check in (evaluate.needle, evaluate.perplexity, evaluate.compare):
+        checks.command()(expand_options(check))
     app.add_typer(checks, name="eval")
     return app
 

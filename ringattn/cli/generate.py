@@ -72,6 +72,8 @@ def generate(
 def log_figures(llm: "LLM", out: "Completion") -> None:
     fresh, decoded = out.prompt_tokens - out.cached_tokens, len(out.token_ids) - 1
     log.info(f"Prefill: {fresh:,} tokens in {out.ttft_s:.2f} s, {fresh / out.ttft_s:,.0f} tokens/s")
+    if out.blocks_kept is not None:
+        log.info(f"Sparse prefill kept {out.blocks_kept:.1%} of the blocks")
     rate = f", {decoded / (out.total_s - out.ttft_s):.1f} tokens/s" if decoded > 0 else ""
     log.info(f"Answer: {len(out.token_ids):,} tokens{rate}, ended by {out.finish_reason}")
     reports = llm.reports()

@@ -81,8 +81,10 @@ def _lines(figures: dict[str, Any]) -> list[str]:
         return format_size(figures[key])
 
     lines = [
-        f"{figures['context']:,} tokens need {size('kv_bytes')} of KV, at {size('kv_bytes_per_token')} a token.",
-        f"On {figures['ranks']} x {size('device_memory_bytes')}, tensor parallel {figures['tensor_parallel']}, a rank holds:",
+        f"{figures['context']:,} tokens need {size('kv_bytes')} of KV, "
+        f"at {size('kv_bytes_per_token')} a token.",
+        f"On {figures['ranks']} x {size('device_memory_bytes')}, "
+        f"tensor parallel {figures['tensor_parallel']}, a rank holds:",
         *(
             f"  {part:<10} {size(f'{part.lower()}_bytes_per_rank'):>10}"
             for part in ("weight", "KV", "workspace", "runtime", "peak")
@@ -94,7 +96,8 @@ def _lines(figures: dict[str, Any]) -> list[str]:
         f"It fits, {figures['documents_at_once']:,} such document(s) at once."
         if figures["fits"]
         else "It does not fit.",
-        f"Memory allows {figures['longest_context']:,} tokens; max_model_len is {figures['max_model_len']:,}.",
+        f"Memory allows {figures['longest_context']:,} tokens; "
+        f"max_model_len is {figures['max_model_len']:,}.",
     ]
     if figures["warning"]:
         lines.append(f"Warning: {figures['warning']}")

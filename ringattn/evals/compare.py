@@ -7,9 +7,8 @@ from matplotlib.figure import Figure
 
 from ringattn.evals.cases import Case
 from ringattn.llm import LLM
-from ringattn.request import Request
 from ringattn.results import Results, Row, print_table
-from ringattn.settings import CompareOptions, EngineOptions, SamplingOptions
+from ringattn.settings import CompareOptions, EngineOptions
 from ringattn.spec import Spec
 from ringattn.team import Team
 
@@ -36,15 +35,21 @@ def run(
                     divergence = fmean(gaps) if gaps else None
                 row = {"side": side, "line": case.line, "id": case.name, "prompt_tokens": len(prompt)}
                 row |= {"answer": out.text, "correct": case.is_correct(out.text), "divergence": divergence}
-                results.add(row | {"seconds": out.total_s, "cached_tokens": out.cached_tokens})
+                results.add(
+                    row
+                    | {
+                        "seconds": out.total_s,
+                        "cached_tokens": out.cached_tokens,
+                        "blocks_kept": out.blocks_kept,
+                    }
+                )
                 log.info(f"{side}: {index + 1} of {len(cases)}")
     results.facts["summary"] = summary(results.rows)
 
 
 def _scores(llm: LLM, prompt: list[int], answer: list[int]) -> list[float]:
     tokens = (prompt + answer)[: llm.team.spec.max_model_len]
-    request = Request(llm.team.spec, tokens, SamplingOptions(max_tokens=0), score_from=len(prompt))
-    return [found.logprob for found in llm.finish(request).prompt_scores]
+    return [found.logprob for found in llm.scored(tokens, first=len(prompt)).prompt_scores]
 
 
 def summary(rows: list[Row]) -> Row:

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Iterator
 from itertools import cycle, islice
-from os.path import commonprefix
 from random import Random
 from statistics import mean
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from ringattn.llm import LLM
 from ringattn.results import Results, Row, print_table
 from ringattn.settings import NeedleOptions
 from ringattn.spec import Spec
+from ringattn.text import common_length
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +121,7 @@ class Trials:
             return self._spec.chat_tokens(chat, {"continue_final_message": True})
 
         one, other = around("A"), around("B")
-        return list(commonprefix([one, other])), list(commonprefix([one[::-1], other[::-1]]))[::-1]  # type: ignore[list-item, arg-type]
+        return one[: common_length(one, other)], one[-common_length(one[::-1], other[::-1]) :]
 
     def _sentence_start(self, place: int) -> int:
         earlier = range(place, max(place - 64, 0), -1)
@@ -137,6 +137,7 @@ def run(llm: LLM, trials: Trials, lengths: list[int], depths: list[float], resul
             out = llm.generate(trial.prompt, max_tokens=ANSWER_TOKENS)
             found = re.findall(r"\d+", out.text)[:1] == [trial.code]
             row = {"mode": trial.mode, "length": out.prompt_tokens, "depth": trial.depth, "found": found}
+            row["blocks_kept"] = out.blocks_kept
             results.add(row | {"code": trial.code, "answer": out.text, "cached_tokens": out.cached_tokens})
             log.info(
                 f"{trial.mode}, {length:,} tokens, {_place(trial.depth)}: {'found' if found else 'not found'}"

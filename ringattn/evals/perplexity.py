@@ -29,21 +29,25 @@ def run(
         tokens = tokenizer.encode("") + tokenizer.encode_plain(text[: (wanted + 1) * tokenizer.longest_token])
         if len(tokens) < max(length or 0, 2 * bins) or wanted < 2 * bins:
             raise InputError(
-                f"The file has {len(tokens):,} tokens: too few for --length {wanted:,} in {bins} bins of two or more."
+                f"The file has {len(tokens):,} tokens: too few for --length {wanted:,} in {bins} bins."
             )
         prompts[label] = spec.tokens(tokens[:wanted])
 
     for label, tokens in prompts.items():
         with LLM(team.subteam(settings[label])) as llm:
             started = time.perf_counter()
-            logprobs = llm.score(tokens)  # the first belongs to position 1
+            request = llm.scored(tokens)
+            logprobs = [found.logprob for found in request.prompt_scores]  # from position 1
             edges = [len(tokens) * index // bins for index in range(bins + 1)]
             parts = [
                 {"start": start, "stop": stop} | _loss(logprobs[max(start - 1, 0) : stop - 1])
                 for start, stop in pairwise(edges)
             ]
             row = {"setting": label, "tokens": len(tokens), "seconds": time.perf_counter() - started}
-            row |= {"trained_length": llm.team.spec.arch.rope.trained_length}
+            row |= {
+                "trained_length": llm.team.spec.arch.rope.trained_length,
+                "blocks_kept": request.blocks_kept,
+            }
             results.add(row | _loss(logprobs) | {"bins": parts})
         log.info(f"{label}: perplexity {results.rows[-1]['perplexity']:.2f}")
 
@@ -60,7 +64,10 @@ def show(results: Results, figure: Figure) -> None:
         values = [part["perplexity"] for part in row["bins"]]
         axes.plot(middles, values, "o-", label=row["setting"], markersize=4)
         cells = {f"to {part['stop']:,}": value for part, value in zip(first["bins"], values, strict=True)}
-        table.append({"setting": row["setting"], "all": row["perplexity"]} | cells)
+        kept = (
+            {"blocks kept": row["blocks_kept"]} if any(other["blocks_kept"] for other in results.rows) else {}
+        )
+        table.append({"setting": row["setting"], "all": row["perplexity"]} | cells | kept)
     if first["trained_length"] < first["tokens"]:
         axes.axvline(first["trained_length"], color="grey", linestyle=":", label="trained length")
     log_axis(axes.yaxis)
@@ -68,4 +75,4 @@ def show(results: Results, figure: Figure) -> None:
         xlabel="position", ylabel="perplexity", xlim=(0, first["tokens"]), title="Perplexity by position"
     )
     figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize="small")
-    print_table(table, dict.fromkeys(list(table[0])[1:], ",.2f"))
+    print_table(table, dict.fromkeys(list(table[0])[1:], ",.2f") | {"blocks kept": ".1%"})

@@ -10,8 +10,8 @@ from ringattn.kernels.contract import Kernel, heads_first
 _TILE_ROWS = 384
 _TILE_KEYS = 4096
 _FEW_ROWS = 128  # below this, transposing V costs more than it saves
-_HEADROOM = 60.0
-_TRUSTED_SUMS = (math.exp(-68), math.exp(-12))
+HEADROOM = 60.0
+TRUSTED_SUMS = (math.exp(-68), math.exp(-12))
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
@@ -25,23 +25,41 @@ def torch_cpu() -> Kernel:
     return Kernel("torch-cpu", _fused)
 
 
+def to_rows(q: Tensor, kv_heads: int, scale: float) -> Tensor:
+    """Scaled queries as [kv_heads, tokens x group, dim], so that a group's heads share each product."""
+    return (q * scale).unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2).contiguous()
+
+
+def to_heads(rows: Tensor, tokens: int) -> Tensor:
+    """From [kv_heads, tokens x group, ...] back to [tokens, heads, ...]."""
+    return rows.unflatten(1, (tokens, -1)).transpose(0, 1).flatten(1, 2)
+
+
 def _plain(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """For a token or two and few keys, where the fixed cost of each oneDNN call outweighs its speed."""
-    (count, heads, dim), kv_heads = q.shape, k.shape[1]
-    rows = (q.float() * scale).view(count, kv_heads, -1, dim).transpose(0, 1).flatten(1, 2)
-    scores = torch.bmm(rows, k.float().permute(1, 2, 0))
+    scores = torch.bmm(to_rows(q.float(), k.shape[1], scale), k.float().permute(1, 2, 0))
     weights = scores.softmax(-1)
     out, lse = torch.bmm(weights, v.float().transpose(0, 1)), scores.amax(-1) - weights.amax(-1).log()
-    out, lse = (x.unflatten(1, (count, -1)).transpose(0, 1) for x in (out, lse))
-    return out.reshape(count, heads, dim), lse.reshape(count, heads)
+    return to_heads(out, len(q)), to_heads(lse, len(q))
 
 
-def _exp_scores(k: Tensor, q: Tensor, minus_shift: Tensor) -> Tensor:
+def guess_shift(rows: Tensor, head_keys: Tensor, group: int, causal: bool) -> Tensor:
+    """What to add to each row's scores, going by a few of its keys, to bring the largest near -HEADROOM."""
+    if not causal:
+        return -HEADROOM - (head_keys[:, :: max(1, (head_keys.shape[1] - 1) // 15)] @ rows.mT).amax(1)
+    # The first key and the row's own: both are visible.
+    own = (rows.unflatten(1, (-1, group)) * head_keys[:, :, None]).sum(-1).flatten(1)
+    return -HEADROOM - torch.maximum(own, (rows @ head_keys[:, :1].mT)[..., 0])
+
+
+def exp_scores(k: Tensor, q: Tensor, minus_shift: Tensor) -> Tensor:
     """exp(k q^T - shift), [keys, rows], in one pass over fp32 accumulators.
 
     oneDNN can end a product with a sigmoid but not with an exponential. Below -12 the two agree
     to 6e-6, and they underflow only at -87, which leaves a wide window for a row's largest score.
     """
+    if not torch.backends.mkldnn.is_available():
+        return torch.addmm(minus_shift, k, q.T).sigmoid()
     return torch.ops.mkldnn._linear_pointwise.default(k, q, minus_shift, "sigmoid", [], "")
 
 
@@ -53,19 +71,12 @@ def _tiled(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple
         return _plain(q, k, v, scale)
     if keys * max(count * group, 32) < 2**14:
         return _fused(q, k, v, causal, scale)
-    rows = (q * scale).view(count, kv_heads, group, dim).transpose(0, 1).reshape(kv_heads, -1, dim)
-    head_keys, head_values = k.transpose(0, 1), v.transpose(0, 1)
-
-    if causal:  # the first key and the row's own: both are visible
-        own = (rows.unflatten(1, (count, group)) * head_keys[:, :, None]).sum(-1).flatten(1)
-        guess = torch.maximum(own, (rows @ head_keys[:, :1].mT)[..., 0])
-    else:
-        guess = (head_keys[:, :: (keys - 1) // 15] @ rows.mT).amax(1)
-    minus_shift = -_HEADROOM - guess
+    rows, head_keys, head_values = to_rows(q, kv_heads, scale), k.transpose(0, 1), v.transpose(0, 1)
+    minus_shift = guess_shift(rows, head_keys, group, causal)
 
     if count * group < _FEW_ROWS and not causal:
         weights = torch.stack(
-            [_exp_scores(*head).T for head in zip(head_keys, rows, minus_shift, strict=True)]
+            [exp_scores(*head).T for head in zip(head_keys, rows, minus_shift, strict=True)]
         )
         sums = weights.sum(-1, dtype=torch.float32)
         out = list(weights @ head_values / sums[..., None])
@@ -76,10 +87,11 @@ def _tiled(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple
         out = [head.T.contiguous() for head in (totals[:, :dim] / sums[:, None]).to(q.dtype)]
 
     least, most = sums.aminmax()
-    if not _TRUSTED_SUMS[0] < float(least) <= float(most) < _TRUSTED_SUMS[1]:
+    if not TRUSTED_SUMS[0] < float(least) <= float(most) < TRUSTED_SUMS[1]:
         return _fused(q, k, v, causal, scale)
-    lse = (sums.log() - minus_shift).view(kv_heads, count, group).transpose(0, 1)
-    return torch.cat([head.view(count, group, dim) for head in out], 1), lse.reshape(count, heads)
+    return torch.cat([head.view(count, group, dim) for head in out], 1), to_heads(
+        sums.log() - minus_shift, count
+    )
 
 
 def _weighted_sums(
@@ -98,7 +110,7 @@ def _weighted_sums(
             for first in range(first_key if causal else 0, rows.shape[1] // group, strip):
                 span = slice(first * group, (first + strip) * group)
                 seen = first + strip - first_key if causal else _TILE_KEYS
-                weights = _exp_scores(tile_keys[:seen], rows[head, span], minus_shift[head, span])
+                weights = exp_scores(tile_keys[:seen], rows[head, span], minus_shift[head, span])
                 if visible is not None and seen <= _TILE_KEYS:
                     diagonal = weights[seen - strip :]
                     diagonal *= visible[: len(diagonal), : diagonal.shape[1]]

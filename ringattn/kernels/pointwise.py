@@ -71,9 +71,13 @@ class Pointwise:
 
 
 def compile_pointwise(backend: Any = "inductor") -> Pointwise:
-    # Dynamic shapes: a length never seen before must not compile again.
-    steps = vars(Pointwise()).values()
-    return Pointwise(*(torch.compile(step, dynamic=True, backend=backend) for step in steps))
+    def compiled(step: Callable[..., Any]) -> Callable[..., Any]:
+        # A length never seen before must not compile again. So shapes are dynamic, and views are
+        # detached, or the compiler would also depend on the shape of what they are views of.
+        function = torch.compile(step, dynamic=True, backend=backend)
+        return lambda *arguments: function(*(x.detach() if isinstance(x, Tensor) else x for x in arguments))
+
+    return Pointwise(*map(compiled, vars(Pointwise()).values()))
 
 
 @cache

@@ -88,11 +88,14 @@ class Answer:
         firsts = [choice.request for choice in self._choices[:: self._body.n]]
         prompt = sum(len(request.prompt) for request in firsts)
         generated = sum(len(choice.request.generated) for choice in self._choices)
+        details: Json = {"cached_tokens": sum(request.cached_tokens for request in firsts)}
+        if total := sum(request.block_counts[1] for request in firsts):
+            details["blocks_kept"] = sum(request.block_counts[0] for request in firsts) / total
         return {
             "prompt_tokens": prompt,
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": sum(request.cached_tokens for request in firsts)},
+            "prompt_tokens_details": details,
         }
 
 

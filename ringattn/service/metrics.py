@@ -37,6 +37,10 @@ class Metrics:
         self._prompt = counter("prompt_tokens", "Prompt tokens, reused or prefilled.")
         self._cached = counter("cached_tokens", "Prompt tokens whose KV was reused.")
         self._generated = counter("generated_tokens", "Tokens of answers.")
+        self._blocks = [
+            counter("sparse_blocks_kept", "Pairs of blocks that sparse prefill read."),
+            counter("sparse_blocks", "Pairs of blocks that it chose from."),
+        ]
         self._first_token = histogram("first_token_seconds", "From entering the queue to the first token.")
         self._per_token = histogram("per_token_seconds", "Each answer's mean time between tokens.")
         self.measure_cache()
@@ -52,6 +56,8 @@ class Metrics:
         self._prompt.inc(request.prefilled)
         self._cached.inc(request.cached_tokens)
         self._generated.inc(len(request.generated))
+        for counter, count in zip(self._blocks, request.block_counts, strict=True):
+            counter.inc(count)
         if request.first_token_at and request.finished_at:
             self._first_token.observe(request.first_token_at - request.submitted_at)
             if (gaps := len(request.generated) - 1) > 0:

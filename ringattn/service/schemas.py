@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 MOST_CHOICES = 128
 
-# FailFast: a million bad items must not make a million errors.
-TokenIds = Annotated[list[int], FailFast()]
+# fail_fast: a million bad items must not make a million errors.
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 # Parameters that are not implemented take only the value that changes nothing.
 Zero = Annotated[float, Field(ge=0, le=0)]
@@ -68,7 +68,7 @@ class Generation(Body):
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(0, ge=-1)
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16), FailFast()] | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=16), Field(fail_fast=True)] | None = None
     ignore_eos: bool = False
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stream: bool = False
@@ -88,7 +88,12 @@ class Generation(Body):
 
 
 class CompletionBody(Generation):
-    prompt: str | TokenIds | Annotated[list[str], FailFast()] | Annotated[list[TokenIds], FailFast()]
+    prompt: (
+        str
+        | TokenIds
+        | Annotated[list[str], Field(fail_fast=True)]
+        | Annotated[list[TokenIds], Field(fail_fast=True)]
+    )
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
     best_of: Literal[1] = 1
@@ -107,7 +112,7 @@ class TextPart(Body):
 
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], FailFast()]
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
     name: str | None = None
     tool_calls: Empty = []
     annotations: Empty = []
@@ -121,7 +126,7 @@ class TextFormat(Body):
     type: Literal["text"]
 
 
-Messages = Annotated[list[ChatMessage], Field(min_length=1), FailFast()]
+Messages = Annotated[list[ChatMessage], Field(min_length=1), Field(fail_fast=True)]
 TemplateOptions = Annotated[dict[str, bool | int | float | str | None], Field(max_length=32)]
 
 
