@@ -119,7 +119,7 @@ class Parts:
         say("The target for offloading is 90%.")
 
     def sparse(self):
-        """Random weights have no sparsity. So blocks are chosen as ever, and then a random tenth is imposed."""
+        """Random weights have no sparsity: blocks are chosen as ever, then a random tenth is imposed."""
         choose = sparse.choose
 
         def imposed(*args):
@@ -133,9 +133,7 @@ class Parts:
         with mock.patch.object(sparse, "choose", imposed), LLM(**self.model(), **options) as llm:
             tokens = tokens_of(llm.team.spec, None, 128 * self.k - 64)
             first, again = cold(llm, tokens), cold(llm, tokens)
-            say(
-                f"First token at {len(tokens):,}: {first.ttft_s:.2f} s, and again {again.ttft_s:.2f} s (target 4.5)"
-            )
+            say(f"At {len(tokens):,}: {first.ttft_s:.2f} s, and again {again.ttft_s:.2f} s (target 4.5)")
             say(f"The share of blocks, {again.blocks_kept:.1%}, is imposed: random weights have no sparsity")
             self.profile("sparse prefill at 64K", cold, llm, tokens[: 64 * self.k])
 

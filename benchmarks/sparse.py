@@ -22,7 +22,7 @@ def main():
             outs = in_turns(runs, args.repeats if length <= 8192 else 1)
         medians = show(f"{length:,} tokens", {name: [out.ttft_s for out in outs[name]] for name in outs})
         print(
-            f"    {medians['exact'] / medians['sparse']:.2f}x, blocks kept {outs['sparse'][0].blocks_kept or 1:.1%}"
+            f"    {medians['exact'] / medians['sparse']:.2f}x, kept {outs['sparse'][0].blocks_kept or 1:.1%}"
         )
 
 

@@ -109,13 +109,14 @@ class Chunking:
     def next_stop(self, position: int, prompt_length: int) -> int:
         """Where the step that starts at `position` ends.
 
-        The prompt's last block is a step of its own, as only that one needs the last layer's output.
+        The prompt's end is a step of its own, as only that one needs the last layer's output.
         Chunks are counted back from there, which puts the ragged one first, where imbalance costs least.
         """
         if span := self.sparse_span(prompt_length):
             edge = next((edge for edge in (span.start, span.stop) if position < edge), None)
         else:
-            edge = (prompt_length - 1) // self.block_size * self.block_size
+            unit = min(self.block_size, 64)  # every rank runs the last step's tokens, so they are few
+            edge = (prompt_length - 1) // unit * unit
             edge = edge if position < edge and prompt_length - position > self.query_threshold else None
         if edge is None:
             return prompt_length

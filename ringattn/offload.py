@@ -23,7 +23,7 @@ def host_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     def unlock(address: int, _kept_mapped: mmap.mmap) -> None:
         runtime.cudaHostUnregister(address)
 
-    weakref.finalize(tensor, unlock, tensor.data_ptr(), pages).atexit = False
+    weakref.finalize(tensor.untyped_storage(), unlock, tensor.data_ptr(), pages).atexit = False
     return tensor.view(shape)
 
 

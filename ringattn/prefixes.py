@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 from typing import NamedTuple
 
 from ringattn.commands import Allocate, Command, Shrink
 from ringattn.layout import Chunking, Layout
 from ringattn.text import common_length
+
+_MOST_SEGMENTS = 2048  # each admission looks at them all
 
 
 @dataclass(eq=False)
@@ -45,6 +47,7 @@ class PrefixTree:
         self._short = 4 * chunking.block_size
         self._roots: list[Node] = []
         self._nodes: list[Node] = []
+        self._reserved = [0] * chunking.ranks
         self._clock = count(1)
 
     def match(self, tokens: list[int], horizon: int) -> Path | None:
@@ -74,9 +77,9 @@ class PrefixTree:
         parents, copied = prefix, None
         if prefix and prefix[-1].stop - prefix[-1].node.layout.start < self._short:
             joined = prefix[-1].node.layout.until(prefix[-1].stop).joined(layout)
-            if self._shortfall(joined, holds) <= 0:
+            if self._shortfall(joined, self._loads(holds)) <= 0:
                 parents, copied, layout = prefix[:-1], (prefix[-1].node.segment, prefix[-1].stop), joined
-        if self._shortfall(layout, holds) > 0:
+        if self._shortfall(layout, self._loads(holds)) > 0:
             return None
         self._evict_for(layout, holds)
 
@@ -88,6 +91,7 @@ class PrefixTree:
         node = Node(segment, layout, horizon, siblings, tokens[layout.start :], length(prefix), sparse)
         siblings.append(node)
         self._nodes.append(node)
+        self._reserve(layout, +1)
         return [*parents, Link(node, stop)]
 
     def release(self, path: Path, keep: bool) -> Path:
@@ -115,28 +119,31 @@ class PrefixTree:
 
     def tokens_by_rank(self, in_use: Iterable[Path] | None = None) -> list[int]:
         """Tokens that each rank has reserved: in all, or for these paths only."""
-        return self._loads(self._everything() if in_use is None else _holds(in_use))
+        return list(self._reserved) if in_use is None else self._loads(_holds(in_use))
 
-    def _everything(self) -> dict[Node, int]:
-        return {node: node.layout.stop for node in self._nodes}
+    def _reserve(self, layout: Layout, sign: int) -> None:
+        self._reserved = [tokens + sign * layout.size(rank) for rank, tokens in enumerate(self._reserved)]
 
     def _loads(self, holds: dict[Node, int]) -> list[int]:
         ranks = range(self._chunking.ranks)
         return [sum(node.layout.row(rank, stop) for node, stop in holds.items()) for rank in ranks]
 
-    def _shortfall(self, layout: Layout, holds: dict[Node, int]) -> int:
-        return max(load + layout.size(rank) for rank, load in enumerate(self._loads(holds))) - self.capacity
+    def _shortfall(self, layout: Layout, loads: list[int]) -> int:
+        return max(load + layout.size(rank) for rank, load in enumerate(loads)) - self.capacity
 
     def _evict_for(self, layout: Layout, holds: dict[Node, int]) -> None:
         """Unused room for answers goes first, then the ends of the least recently used segments."""
-        if self._shortfall(layout, self._everything()) <= 0:
+        if len(self._nodes) >= _MOST_SEGMENTS:
+            for node, floor in islice(self._evictable(holds, self._nodes), _MOST_SEGMENTS // 16):
+                self._shrink(node, floor)
+        if self._shortfall(layout, self._reserved) <= 0:
             return
         for node in self._nodes:
             if not node.has_writer and node.filled < node.layout.stop:
                 self._shrink(node, node.filled)
         for node, floor in self._evictable(holds, self._nodes):
             while node.layout.stop > floor:
-                if (missing := self._shortfall(layout, self._everything())) <= 0:
+                if (missing := self._shortfall(layout, self._reserved)) <= 0:
                     return
                 # At least an eighth, since shrinking copies what stays.
                 cut = max(missing * self._chunking.ranks, (node.layout.stop - floor) // 8, self._short)
@@ -153,7 +160,9 @@ class PrefixTree:
 
     def _shrink(self, node: Node, stop: int) -> None:
         self._run(Shrink(node.segment, stop))
+        self._reserve(node.layout, -1)
         node.layout, node.filled = node.layout.until(stop), min(node.filled, stop)
+        self._reserve(node.layout, +1)
         del node.tokens[stop - node.layout.start :]
         if stop == node.layout.start:
             node.siblings.remove(node)

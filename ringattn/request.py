@@ -40,7 +40,9 @@ class Request:
     notify: Callable[[], None] = lambda: None
 
     generated: list[int] = field(default_factory=list)
-    pieces: list[str] = field(default_factory=list)  # the text that each generated token released
+    pieces: list[str] = field(
+        default_factory=list
+    )  # the text that each generated token released, then any rest
     scores: list[Score] = field(default_factory=list)
     prompt_scores: list[Score] = field(default_factory=list)
     prefilled: int = 0
@@ -103,6 +105,11 @@ class Request:
         reason = "stop" if stopped else "length" if len(self.generated) >= self.max_tokens else None
         self.pieces.append(piece + self._text.finish() if reason and self._text else piece)
         return reason
+
+    def end_early(self) -> None:
+        """The answer stands as it is, since the cache has no room for more."""
+        self.pieces.append(self._text.finish() if self._text else "")
+        self.finish("length")
 
     def finish(self, reason: str, error: Exception | None = None) -> None:
         self.finished_at, self.error = time.perf_counter(), error

@@ -4,7 +4,7 @@ import json
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,7 +31,7 @@ class Results:
         if folder is None:
             stamp = f"results/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
             folder = next(path for n in count() if not (path := Path(stamp + "+" * n)).exists())
-        self.path = folder / f"{name}.json"
+        self.path, self._new_folder = folder / f"{name}.json", not folder.exists()
         if self.path.exists():
             raise InputError(f"{self.path} exists. Choose another --output, or remove it.")
         try:
@@ -65,6 +65,9 @@ class Results:
                 with drawing(self.path.with_suffix(".png")) as figure:
                     show(self, figure)
                 log.info("Wrote %s and %s", self.path, self.path.with_suffix(".png"))
+            elif self._new_folder:
+                with suppress(OSError):
+                    self.path.parent.rmdir()
 
 
 @contextmanager

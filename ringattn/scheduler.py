@@ -21,6 +21,7 @@ class Running:
     request: Request
     path: Path
     prompt_length: int  # the request's length when it entered
+    has_company: bool = False  # short work has run during its prefill, so more may come
 
     @property
     def node(self) -> Node:
@@ -99,6 +100,8 @@ class Scheduler:
         if short and (not long or self._short_seconds > 0):
             self._extend({entry: steps[entry] for entry in self._batch(short, steps)}, rotates=False)
             self._short_seconds -= time.perf_counter() - started
+            for entry in long:
+                entry.has_company = True
         elif long:
             # The oldest and the shortest take turns: neither kind can starve the other.
             self._oldest_turn = not self._oldest_turn
@@ -144,14 +147,23 @@ class Scheduler:
         return cut(prefix, min(stop, exact_from) if sparse_until(prefix) > exact_from else stop)
 
     def _enter(self, request: Request, tokens: list[int], prefix: Path) -> bool:
+        """Whether the request has left the queue."""
         stop, limit = request.final_length, horizon(self._rope, len(tokens))
         if self._rope.type == "longrope":  # past its boundary, everything is prefilled again
             stop = min(stop, limit)
-        if self._options.enable_prefix_caching and self._rope.type != "dynamic":
+        renewable = self._options.enable_prefix_caching and self._rope.type != "dynamic"
+        if renewable:
             stop = min(stop, len(tokens) + max(_ANSWER_ROOM, len(request.generated)))
         path = self.tree.grow(prefix, tokens, stop, limit, self.in_use)
-        if path is None and not self.running:  # a prefix may lie less evenly on the ranks than a fresh prompt
-            prefix, path = [], self.tree.grow([], tokens, stop, limit, self.in_use)
+        if path is None and not self.running:
+            # Waiting would free nothing. So ask for less room, then for a fresh and thus even layout.
+            shorter = min(stop, len(tokens) + self.chunking.block_size) if renewable else stop
+            path = self.tree.grow(prefix, tokens, shorter, limit, self.in_use)
+            if path is None:
+                prefix, path = [], self.tree.grow([], tokens, shorter, limit, self.in_use)
+            if path is None and request.generated:
+                request.end_early()
+                return True
             if path is None:
                 raise InputError(
                     f"The KV cache has no room for this request beside {len(self.pinned)} document(s). "
@@ -167,7 +179,12 @@ class Scheduler:
     def _next_positions(self, entry: Running) -> range:
         start = entry.node.filled
         prefilling = start < entry.prompt_length
-        return range(start, self.chunking.next_stop(start, entry.prompt_length) if prefilling else start + 1)
+        new = range(start, self.chunking.next_stop(start, entry.prompt_length) if prefilling else start + 1)
+        # Half a zigzag still gives each rank as many tokens, and halves the wait of others.
+        halved = (
+            entry.has_company and len(new) == self.chunking.chunk_tokens and new.stop < entry.prompt_length
+        )
+        return new[: len(new) // 2] if halved else new
 
     def _batch(self, short: list[Running], steps: dict[Running, range]) -> list[Running]:
         """Every decode, and prompts while there is room. Sequences that share KV stand side by side."""

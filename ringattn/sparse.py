@@ -1,4 +1,4 @@
-"""What a block of queries reads in a sparse prefill: some blocks of keys whole, and the outliers of the others.
+"""What a block of queries reads in sparse prefill: some key blocks whole, and the outliers of the others.
 
 The choice is made against summaries of the whole sequence, so it does not depend on the ranks.
 """

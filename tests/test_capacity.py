@@ -1,8 +1,10 @@
 """Tensor parallelism, 8-bit KV, offloading, and the memory cap."""
 
+import gc
 import json
 import shlex
 import sys
+from types import SimpleNamespace
 
 import pytest
 import shapes
@@ -17,6 +19,7 @@ from benchmarks.capacity import KV_HEAVY, STEPS, capped
 from benchmarks.common import dummy_model
 from ringattn import LLM, InputError
 from ringattn.kernels.encoding import Encoding
+from ringattn.offload import host_tensor
 
 SPLIT = SMALL_STEPS | {"tensor_parallel": 2}
 
@@ -172,3 +175,16 @@ def test_plan_sizes_for_the_95th_percentile(cli, chatty, tmp_path):
         (tmp_path / f"{length}.txt").write_text("x" * length, encoding="utf-16")
     for names in ([tmp_path], tmp_path.iterdir()):
         assert json.loads(cli("plan", "--model", chatty, "--json", "--files", *names)[1])["context"] == 38
+
+
+def test_host_memory_stays_locked_while_any_view_lives(monkeypatch):
+    locked = set()
+    runtime = SimpleNamespace(
+        cudaHostRegister=lambda at, *_: locked.add(at) or 0, cudaHostUnregister=locked.remove
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    view = host_tensor((4, 8), torch.bfloat16, torch.device("cuda"))[:2].detach()
+    gc.collect()
+    assert locked == {view.data_ptr()}
+    del view
+    assert not locked

@@ -11,7 +11,7 @@ import pytest
 from processes import ENVIRONMENT, ROOT
 from tiny import SMOL
 
-from ringattn.settings import EngineOptions, SamplingOptions
+from ringattn.settings import Options
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -41,10 +41,26 @@ def test_python_examples(code, chatty, tmp_path):
 
 
 def test_every_option_is_documented():
-    text = (ROOT / "docs/usage.md").read_text()
-    assert [
-        spec.name for spec in fields(EngineOptions) + fields(SamplingOptions) if f"`{spec.name}`" not in text
-    ] == []
+    text = "".join(page.read_text() for page in PAGES)
+    names = {spec.name for kind in Options.__subclasses__() for spec in fields(kind)}
+    assert len(names) > 40 and {name for name in names if f"`{name}`" not in text} == set()
+
+
+def test_documented_flags_exist(cli):
+    lines = [
+        line
+        for page in PAGES
+        for code in examples(page, "sh")
+        for line in code.replace("\\\n", "").splitlines()
+    ]
+    commands = [found for line in lines if (found := re.search(r"ringattn ((?:eval )?\w+)( .*)", line))]
+    for found in commands:
+        status, out, _ = cli(*found[1].split(), "--help")
+        assert (
+            status == 0
+            and [flag for flag in re.findall(r" (--[a-z-]+)", found[2]) if f"{flag} " not in out] == []
+        )
+    assert len(commands) > 10
 
 
 def test_links_lead_somewhere():

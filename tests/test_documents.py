@@ -3,6 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -201,3 +202,13 @@ def test_the_command_line_saves_and_loads(cli, chatty, tmp_path):
         for flag, name in (("--document", "kv"), ("--file", "a.txt"))
     )
     assert warm["token_ids"] == cold["token_ids"] and warm["cached_tokens"] > 400
+
+
+def test_a_document_of_format_1_still_loads():
+    """Two ranks wrote it, with this model's dummy weights. Never write it again."""
+    folder = Path(__file__).parent / "format-1"
+    with LLM(folder, load_format="dummy", **SMALL_STEPS) as llm:
+        cold = llm.generate([*range(3, 15), 20], **GREEDY).token_ids
+        llm.reset_prefix_cache()
+        out = llm.generate([20], document=llm.load_document(folder / "document"), **GREEDY)
+    assert (out.cached_tokens, out.token_ids) == (12, cold)

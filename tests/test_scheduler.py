@@ -2,7 +2,9 @@
 
 from random import Random
 
-from tiny import SMALL_STEPS, random_tokens
+from pytest import approx
+from ranks import on_ranks
+from tiny import SMALL_STEPS, expected_greedy, random_tokens
 
 from ringattn import LLM
 from ringattn.request import Request
@@ -44,7 +46,7 @@ def test_short_requests_pass_a_long_prefill_and_never_starve_it(llama):
             return long.finish_reason
 
         steps_until(llm, flood)
-        assert long.finish_reason == "length"
+        assert long.generated == expected_greedy(llama, long.prompt, 1)
 
 
 def test_a_long_answer_outgrows_its_first_room(llama, monkeypatch):
@@ -53,3 +55,35 @@ def test_a_long_answer_outgrows_its_first_room(llama, monkeypatch):
         llm.reset_prefix_cache()
         monkeypatch.setattr("ringattn.scheduler._ANSWER_ROOM", 4)
         assert llm.generate([5, 6, 7], max_tokens=60, ignore_eos=True).token_ids == whole
+
+
+def test_an_answer_takes_what_room_documents_leave(llama):
+    with LLM(llama, kv_cache_memory=512 * 120, **SMALL_STEPS) as llm:
+        whole = llm.generate([5, 6], max_tokens=99, ignore_eos=True).token_ids
+        llm.add_document(random_tokens(80))
+        out = llm.generate([5, 6], max_tokens=99, ignore_eos=True)
+    assert out.finish_reason == "length" and 30 < len(out.token_ids) <= 40
+    assert out.token_ids == whole[: len(out.token_ids)]
+
+
+def test_the_number_of_segments_is_bounded(llama, monkeypatch):
+    monkeypatch.setattr("ringattn.prefixes._MOST_SEGMENTS", 16)
+    with LLM(llama, **SMALL_STEPS) as llm:
+        for token in range(3, 50):
+            llm.generate([token, 5], max_tokens=1)
+        assert len(llm.team.engine.cache.segments) == 16
+        assert [llm.generate([token, 5], max_tokens=1).cached_tokens for token in (49, 3)] == [1, 0]
+
+
+def score_the_end(folder, tokens):
+    with LLM(folder, **SMALL_STEPS | {"dtype": "bfloat16"}) as llm:
+        return (
+            None
+            if llm.rank
+            else [[s.logprob for s in llm.scored(tokens, first).prompt_scores] for first in (47, 1)]
+        )
+
+
+def test_ranks_without_a_row_to_score_take_part(llama):
+    end, whole = on_ranks(3, score_the_end, llama, random_tokens(51))[0]
+    assert end == approx(whole[46:], abs=0.1)

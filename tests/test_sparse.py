@@ -35,7 +35,8 @@ def run(folder, options):
     ],
 )
 def test_keeping_everything_is_exact(tmp_path, family, ranks, options):
-    folder = make_model(tmp_path, family, **FAMILIES[family])
+    mixed = {"layer_types": ["full_attention", "sliding_attention"] * 2, "num_hidden_layers": 4}
+    folder = make_model(tmp_path, family, **FAMILIES[family] | (mixed if family == "ministral" else {}))
     scores, answer, kept = agreed(ranks, run, folder, SPARSE | {"sparse_threshold": 0} | options)
     assert scores == approx(expected_scores(folder, PROMPT), abs=1e-3)
     assert (answer, kept) == (expected_greedy(folder, PROMPT, 5), 1)
