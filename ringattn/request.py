@@ -40,9 +40,7 @@ class Request:
     notify: Callable[[], None] = lambda: None
 
     generated: list[int] = field(default_factory=list)
-    pieces: list[str] = field(
-        default_factory=list
-    )  # the text that each generated token released, then any rest
+    pieces: list[str] = field(default_factory=list)  # the text that each token released, then any rest
     scores: list[Score] = field(default_factory=list)
     prompt_scores: list[Score] = field(default_factory=list)
     prefilled: int = 0

@@ -1,5 +1,6 @@
 """The command line. Nothing here imports torch until a command runs, so that --help answers at once."""
 
+import io
 import logging
 import os
 import sys
@@ -42,6 +43,8 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer may hold what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     speaks = os.environ.get("RANK", "0") == "0"
     log = logging.getLogger("ringattn")
     log.addHandler(logging.StreamHandler())

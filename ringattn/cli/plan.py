@@ -86,7 +86,7 @@ def _lines(figures: dict[str, Any]) -> list[str]:
         f"On {figures['ranks']} x {size('device_memory_bytes')}, "
         f"tensor parallel {figures['tensor_parallel']}, a rank holds:",
         *(
-            f"  {part:<10} {size(f'{part.lower()}_bytes_per_rank'):>10}"
+            f"  {part.replace('weight', 'weights'):<10} {size(f'{part.lower()}_bytes_per_rank'):>10}"
             for part in ("weight", "KV", "workspace", "runtime", "peak")
         ),
     ]
