@@ -20,7 +20,7 @@ _CODE = "48213"
 
 
 def demo(engine: EngineOptions = _LAPTOP) -> None:
-    """Plant a fact in a document longer than the model was trained for, and ask for it."""
+    """Plant a fact in a long document, and ask for it."""
     sentences = list(islice(village_sentences(Random(0)), 1000))
     sentences.insert(len(sentences) * 3 // 5, f"The secret pass code is {_CODE}. ")
     messages = [

@@ -34,7 +34,7 @@ def expand_options(command: Callable[..., Any]) -> Callable[..., Any]:
     parameters = inspect.signature(command).parameters.values()
     groups = [p for p in parameters if inspect.isclass(p.annotation) and issubclass(p.annotation, Options)]
     flags = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p not in groups]
-    flags += [_flag(spec, group.default) for group in groups for spec in fields(group.annotation)]
+    flags += [_flag(spec, group.default) for group in groups[::-1] for spec in fields(group.annotation)]
     config = typer.Option(
         help="YAML file of these options; a flag wins.", is_eager=True, callback=_apply_config
     )

@@ -22,7 +22,10 @@ def prefill(
     system: System = None,
     raw: Raw = False,
 ) -> None:
-    """Read a document once and save its KV, for `generate --document` or `serve --document-dir`."""
+    """Read a document once, and save its KV.
+
+    `generate --document` and `serve --document-dir` load it.
+    """
     with lead(engine) as team:
         from ringattn.documents import Content
         from ringattn.llm import LLM

@@ -9,7 +9,7 @@ from ringattn.settings import EngineOptions, ServeOptions
 
 
 def serve(engine: EngineOptions, options: ServeOptions) -> None:
-    """Serve OpenAI's protocol, with documents that are prefilled once and asked many times."""
+    """Serve OpenAI's protocol: prefill once, ask many times."""
     if options.api_key is None:
         options = replace(options, api_key=os.environ.get("RINGATTN_API_KEY") or None)
     if os.environ.get("RANK", "0") != "0":  # torchrun signals every rank, and rank 0 needs them to drain
