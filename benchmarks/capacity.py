@@ -13,7 +13,7 @@ from benchmarks.common import dummy_model
 # Nearly all of its memory is KV: 32 KiB a token and layer.
 KV_HEAVY = {"vocab_size": 256, "hidden_size": 16, "intermediate_size": 16, "head_dim": 256}
 KV_HEAVY |= {"num_attention_heads": 32, "num_key_value_heads": 32}
-STEPS = {"device": "cpu", "dtype": "bfloat16", "chunk_size": 128, "query_threshold": 16, "block_size": 16}
+STEPS = {"device": "cpu", "dtype": "bfloat16", "chunk_size": 64, "query_threshold": 16, "block_size": 16}
 
 
 def capped(cap, job, *args):
@@ -69,7 +69,7 @@ def transformers_longest(folder, most):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cap-mib", type=int, default=1280)
+    parser.add_argument("--cap-mib", type=int, default=1440)
     parser.add_argument("--job", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.job:

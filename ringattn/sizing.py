@@ -19,6 +19,7 @@ RUNTIME_BYTES = {
 }  # an allowance for torch, and CUDA's context or Python
 
 _DEFAULTS = {"cuda": (8192, 1024), "cpu": (2048, 256)}  # chunk_size and query_threshold
+_CPU_SLACK = 80 * 2**20  # freed blocks that the C allocator keeps, and kernels that oneDNN compiles
 _USABLE = 0.95  # of free memory; allocators waste some
 
 
@@ -109,14 +110,15 @@ class Sizing:
         chunk = chunk_tokens * (carried + max(mlp, attention))
         gathered = chunking.batch_tokens * (carried + max(mlp, attention + 2 * self.ranks * query * 4))
         logits = 3 * 4 * min(LOGITS_AT_ONCE, max(chunk_tokens, chunking.batch_tokens) * self.arch.vocab_size)
-        buffers = 2 * self.kv_row_bytes * ((self.ranks > 1) + self.options.kv_offload)
+        on_cpu = self.device_type == "cpu"  # there, a parcel is also copied before it is sent
+        buffers = self.kv_row_bytes * ((2 + on_cpu) * (self.ranks > 1) + 2 * self.options.kv_offload)
         decoded = kv * (4 + self.itemsize) * self.quantized
         if self.options.sparse:  # the one part that grows: summaries of one layer, twice, and their scores
             blocks = (self.options.max_model_len or arch.rope.valid_length) // chunking.block_size
             chunk += (
                 2 * blocks * (1 + outliers_in(chunking.block_size)) * kv * self.itemsize + 8 * SCORES_AT_ONCE
             )
-        return max(chunk, gathered, logits) + self.parcel * (buffers + decoded)
+        return max(chunk, gathered, logits) + self.parcel * (buffers + decoded) + _CPU_SLACK * on_cpu
 
     def kv_budget(self, free_bytes: int) -> int:
         """Bytes for KV, out of what is free once the weights are loaded."""

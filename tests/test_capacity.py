@@ -118,7 +118,7 @@ def test_offloading_is_exact_and_keeps_both_budgets(llama, resident):
     sys.platform != "linux" or torch.version.cuda, reason="the cap suits Linux and torch for CPU"
 )
 def test_four_ranks_finish_what_one_refuses_under_a_memory_cap(tmp_path):
-    options, cap = dummy_model(tmp_path, **KV_HEAVY, num_hidden_layers=32) | STEPS, 640 * 2**20
+    options, cap = dummy_model(tmp_path, **KV_HEAVY, num_hidden_layers=32) | STEPS, 720 * 2**20
     assert "Use more ranks" in capped(cap, "fill", options, 600)["refusal"]
     assert capped(cap, "fill", options | {"ranks": 4}, 600)["length"] == 600
 

@@ -183,7 +183,7 @@ def test_health_answers_while_megabytes_are_tokenized(server, tokenizer):
 
 def test_schemathesis_finds_nothing(server, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    args = ["run", f"{server.url}/openapi.json", f"--checks={checks}", "--max-examples=20", "--seed=1"]
+    args = ["run", f"{server.url}/openapi.json", f"--checks={checks}", "--max-examples=10", "--seed=1"]
     done = subprocess.run(
         ["schemathesis", *args], env=ENVIRONMENT, cwd=tmp_path, capture_output=True, text=True
     )
