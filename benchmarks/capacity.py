@@ -12,6 +12,7 @@ from benchmarks.common import dummy_model
 
 # Nearly all of its memory is KV: 32 KiB a token and layer.
 KV_HEAVY = {"vocab_size": 256, "hidden_size": 16, "intermediate_size": 16, "head_dim": 256}
+KV_HEAVY |= {"model_type": "mistral", "sliding_window": None}  # transformers' Llama refuses this shape
 KV_HEAVY |= {"num_attention_heads": 32, "num_key_value_heads": 32}
 STEPS = {"device": "cpu", "dtype": "bfloat16", "chunk_size": 64, "query_threshold": 16, "block_size": 16}
 

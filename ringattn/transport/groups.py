@@ -68,6 +68,7 @@ def gloo_group(member: Membership, name: str, timeout: timedelta) -> Any:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
+        options._threads = 1  # a group runs one collective at a time, and each thread reserves a stack
         return gloo(store, member.rank, member.size, options)
 
 
