@@ -79,8 +79,9 @@ class Sizing:
         """Most tokens of a rank's own KV in one kernel call."""
         if self.quantized or self.options.kv_offload:  # each read is a copy
             return self.parcel
-        # The CPU kernel holds a row of scores, and CUDA's have 32-bit indices.
-        return 2**14 if self.device_type == "cpu" else 2**31 // self.kv_row_bytes
+        if self.device_type == "cpu":  # that kernel holds rows of scores, and may copy the values
+            return max(1, min(2**14, 2**24 // self.kv_row_bytes))
+        return 2**31 // self.kv_row_bytes  # within 32-bit indices
 
     @property
     def weight_bytes(self) -> int:
