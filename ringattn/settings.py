@@ -192,7 +192,7 @@ class ServeOptions(Options):
     document_dir: str | None = option(None, "Save documents in this folder, and load them at start.")
     max_queue: int = option(128, "With this many requests waiting, others get 429.", least=1)
     max_body_size: str = option("32MiB", "Larger requests get 413.")
-    heartbeat_seconds: float = option(10.0, "A silent stream gets a comment this often.", above=0)
+    heartbeat_seconds: float = option(10.0, "A stream gets a comment this often.", above=0)
     drain_seconds: int = option(25, "How long open requests may go on after SIGTERM.", least=0)
 
     def __post_init__(self) -> None:

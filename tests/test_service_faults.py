@@ -69,7 +69,7 @@ def test_clients_leave_from_the_queue_and_from_prefill(narrow):
         wait_for(lambda: narrow.metric("requests_waiting") == 0)
     idle(narrow)
     prefilled = int(wait_for(lambda: narrow.metric("prompt_tokens_total")))
-    assert 0 < prefilled < len(LONG) and narrow.metric("generated_tokens_total") == 0
+    assert 0 < prefilled < len(LONG) / 2 and narrow.metric("generated_tokens_total") == 0
     *_, last = narrow.complete(LONG[: prefilled + 999], stream=True, stream_options={"include_usage": True})
     assert last.usage.prompt_tokens_details.cached_tokens == prefilled
 

@@ -66,11 +66,13 @@ class Answer:
 
     async def _events(self) -> AsyncIterator[str]:
         counted = self._body.stream_options.include_usage
+        beat_at = time.monotonic() + self._heartbeat_seconds
         try:
             while not all(choice.done for choice in self._choices):
-                try:
-                    await asyncio.wait_for(self._changed.wait(), self._heartbeat_seconds)
-                except TimeoutError:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), beat_at - time.monotonic())
+                if time.monotonic() >= beat_at:  # by the clock, since prefill changes without news
+                    beat_at = time.monotonic() + self._heartbeat_seconds
                     yield ": working\n\n"
                 self._changed.clear()
                 for choice in self._choices:
