@@ -16,6 +16,8 @@ from ringattn.errors import InputError
 Message = dict[str, Any]
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_REPLACEMENT = "\ufffd"
 _TEMPLATE_SWITCHES = {"add_generation_prompt", "continue_final_message", "tools", "documents"}
 
 
@@ -95,9 +97,21 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.backend.decode(list(tokens), skip_special_tokens)
 
+    def decode_after_text(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        """As these tokens read after a word. At the start, some tokenizers would drop a space."""
+        return self.decode([*self._word, *tokens], skip_special_tokens).removeprefix(self._word_text)
+
     def spell(self, token: int) -> str:
-        """A token's text after a word. At the start, some tokenizers would drop its space."""
-        return self.decode([*self._word, token], skip_special_tokens=False).removeprefix(self._word_text)
+        return self.decode_after_text([token], skip_special_tokens=False)
+
+    def is_text(self, token: int) -> bool:
+        """False for what `decode` skips: control tokens, and ids that only pad the model's vocabulary."""
+        piece = self.backend.id_to_token(token)
+        return piece is not None and piece not in self._controls
+
+    def is_byte(self, token: int) -> bool:
+        """Whether it is one of SentencePiece's fallback tokens, such as <0x0A>."""
+        return bool(_BYTE_TOKEN.fullmatch(self.backend.id_to_token(token)))
 
     def encode_chat(
         self,
@@ -200,31 +214,58 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 
 class TextStream:
-    """Turns tokens into text that is safe to show: whole characters, and nothing of a stop string."""
+    """Turns tokens into text that is safe to show: what no later token changes, and no part of a stop string.
+
+    A tokenizer with byte fallback decodes a run of byte tokens as a whole, and one stray byte turns all of
+    the run into U+FFFD. So a run is held back until it ends, as is a character that is still incomplete.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        from tokenizers.decoders import DecodeStream
-
-        # The prompt's end decides whether the first word gets a space. It must begin on a whole character.
-        tails = (list(prompt[-count:]) for count in range(1, 6))
-        context = next((tail for tail in tails if "\ufffd" not in tokenizer.decode(tail)), [])
-        self._decoder = DecodeStream(ids=context, skip_special_tokens=True)
-        self._backend, self._stops = tokenizer.backend, stops
-        self._held = ""
+        self._tokenizer, self._stops = tokenizer, stops
+        # At the start of a text, some tokenizers drop a word's space.
+        self._after_text = len(prompt) > 0 and tokenizer.is_text(prompt[-1])
+        self._pending: list[int] = []  # tokens whose text may still change
+        self._pending_text = ""
+        self._held = ""  # settled text that may be the start of a stop string
+        self._settled_length = 0
         self.stopped = False
 
+    @property
+    def length(self) -> int:
+        """Whole characters so far, released or not."""
+        return self._settled_length + len(self._pending_text.rstrip(_REPLACEMENT))
+
     def add(self, token: int) -> str:
-        text = self._held + (self._decoder.step(self._backend, token) or "")
+        """The text that this token releases."""
+        if not self._tokenizer.is_text(token):
+            return ""
+        self._pending.append(token)
+        decode = self._tokenizer.decode_after_text if self._after_text else self._tokenizer.decode
+        self._pending_text = decode(self._pending)
+        if not self._pending_text.endswith(_REPLACEMENT) and not self._tokenizer.is_byte(token):
+            self._settle()
+
+        text = self._held + self._pending_text.rstrip(_REPLACEMENT)
         if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
+            self.stopped, self._held, self._pending_text = True, "", ""
             return text[: min(found)]
+        return self._release()
+
+    def finish(self) -> str:
+        """All that was held back, now that no token follows."""
+        return self._held + self._pending_text
+
+    def _settle(self) -> None:
+        self._held += self._pending_text
+        self._settled_length += len(self._pending_text)
+        self._pending, self._pending_text, self._after_text = [], "", True
+
+    def _release(self) -> str:
+        text = self._held
         undecided = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
         safe = next(undecided, len(text))
         self._held = text[safe:]
         return text[:safe]
-
-    def finish(self) -> str:
-        return self._held
 
 
 def common_length(known: list[int], tokens: list[int], offset: int = 0) -> int:

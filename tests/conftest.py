@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from hypothesis import settings
-from tiny import add_tokenizer, make_model
+from tiny import add_sentencepiece_tokenizer, add_tokenizer, make_model
 
 from ringattn.cli import main
 
@@ -28,6 +28,12 @@ def llama(tmp_path_factory):
 def chatty(tmp_path_factory):
     """The same model with a tokenizer and a chat template."""
     return add_tokenizer(make_model(tmp_path_factory.mktemp("chatty")))
+
+
+@pytest.fixture(scope="session")
+def sentencepiece(tmp_path_factory):
+    """The same model with a tokenizer that falls back on bytes."""
+    return add_sentencepiece_tokenizer(make_model(tmp_path_factory.mktemp("sentencepiece")))
 
 
 @pytest.fixture

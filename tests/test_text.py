@@ -74,6 +74,38 @@ def test_the_stream_is_the_text_before_its_stop(spec, text, stops):
     assert stream.stopped == any(stop in text for stop in stops)
 
 
+NEWLINE, STRAY, LETTER = 3 + 0x0A, 3 + 0xE2, 260
+
+
+@pytest.fixture(scope="module")
+def byte_fallback(sentencepiece):
+    return Spec(EngineOptions(model=sentencepiece)).tokenizer
+
+
+def streamed(tokenizer, prompt, tokens):
+    stream = TextStream(tokenizer, prompt, [])
+    return "".join(map(stream.add, tokens)) + stream.finish()
+
+
+def test_a_stray_byte_token_becomes_a_replacement_character(byte_fallback):
+    assert streamed(byte_fallback, [LETTER], [NEWLINE, STRAY, LETTER]) == "\ufffd\ufffda"
+    assert streamed(byte_fallback, [NEWLINE], [STRAY, LETTER]) == "\ufffda"
+
+
+def test_a_stop_string_of_byte_tokens_ends_the_text_at_once(byte_fallback):
+    stream = TextStream(byte_fallback, [LETTER], ["\n"])
+    assert [stream.add(LETTER), stream.add(NEWLINE), stream.stopped, stream.finish()] == ["a", "", True, ""]
+
+
+@given(st.lists(st.integers(0, 263) | st.sampled_from([1, NEWLINE, STRAY, 3 + 0x82, 3 + 0xAC, 259, 261])))
+def test_the_stream_of_any_tokens_is_their_decoding(spec, byte_fallback, tokens):
+    for tokenizer in (spec.tokenizer, byte_fallback):
+        assert streamed(tokenizer, [], tokens) == tokenizer.decode(tokens)
+        assert "a" + streamed(tokenizer, tokenizer.encode("a"), tokens) == tokenizer.decode(
+            tokenizer.encode("a") + tokens
+        )
+
+
 def test_a_hopeless_text_is_refused_without_tokenizing_it(spec):
     with pytest.raises(InputError, match="at least"):
         spec.tokens("x" * 50_000_000)

@@ -50,7 +50,7 @@ class TextChoice(Choice):
 
     def __init__(self, index: int, request: Request, echo: str | None) -> None:
         super().__init__(index, request)
-        self._echo, self._offset, tokenizer = echo, 0, request.spec.tokenizer
+        self._echo, tokenizer = echo, request.spec.tokenizer
         self._reader = (
             TextStream(tokenizer, request.prompt if echo is None else [], []) if tokenizer else None
         )
@@ -70,8 +70,9 @@ class TextChoice(Choice):
 
         offsets = []
         for token in tokens:
-            offsets.append(self._offset)
-            self._offset += len(self._reader.add(token)) if self._reader else 0
+            offsets.append(self._reader.length if self._reader else 0)
+            if self._reader:
+                self._reader.add(token)
         return {
             "text": text,
             "logprobs": {
