@@ -32,7 +32,7 @@ def capped(cap, job, *args):
 def fill(options, length=None):
     """Runs `length` tokens, by default the most that the engine admits."""
     from ringattn import LLM, InputError
-    from ringattn.sizing import RUNTIME_BYTES
+    from ringattn.engine.sizing import RUNTIME_BYTES
 
     with LLM(**options) as llm:
         sizing = llm.team.engine.sizing

@@ -7,8 +7,8 @@ from itertools import cycle, islice
 from pathlib import Path
 from random import Random
 
-from ringattn.haystack import village_sentences
-from ringattn.text import read_text
+from ringattn.tokenizer.tokenizer import read_text
+from ringattn.tools.haystack import village_sentences
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_8B = {

@@ -10,15 +10,16 @@ from unittest import mock
 import torch
 
 from benchmarks.common import cold, dummy_model, seconds, token_seconds, tokens_of
-from ringattn import LLM, InputError, sparse
-from ringattn.devices import describe, synchronize
-from ringattn.kernels.choice import candidates, choose_kernel
-from ringattn.kernels.contract import OWN_BLOCK
-from ringattn.kernels.encoding import Encoding
-from ringattn.kernels.pointwise import pointwise_for
-from ringattn.layout import one_chunk
-from ringattn.ring import Ring, fetch_from
-from ringattn.schedule import plan_whole
+from ringattn import LLM, InputError
+from ringattn.attention import sparse
+from ringattn.attention.backends.choice import candidates, choose_kernel
+from ringattn.attention.backends.contract import OWN_BLOCK
+from ringattn.attention.layout import one_chunk
+from ringattn.attention.plans import plan_whole
+from ringattn.attention.ring import Ring, fetch_from
+from ringattn.distributed.devices import describe, synchronize
+from ringattn.ops.encoding import Encoding
+from ringattn.ops.pointwise import pointwise_for
 
 TINY = {"vocab_size": 512, "hidden_size": 512, "intermediate_size": 256, "num_hidden_layers": 2}
 

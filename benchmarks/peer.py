@@ -10,9 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.common import SMOL, cold, dummy_model, in_turns, seconds, show, token_seconds, tokens_of, yarn
 from ringattn import LLM
-from ringattn.checkpoint import random_weights
-from ringattn.devices import core_count
-from ringattn.weights import tensor_shapes
+from ringattn.config.checkpoint import random_weights
+from ringattn.distributed.devices import core_count
+from ringattn.models.weights import tensor_shapes
 
 DECODED = 32
 

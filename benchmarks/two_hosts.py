@@ -63,7 +63,7 @@ def prefill_seconds(hosts, model, args):
 
 
 def main():
-    from ringattn.checkpoint import Checkpoint
+    from ringattn.config.checkpoint import Checkpoint
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)

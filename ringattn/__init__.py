@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 from ringattn.errors import InputError, RingError
 
 if TYPE_CHECKING:
-    from ringattn.attention import ring_attention, shard, unshard
-    from ringattn.library import Document
+    from ringattn.attention.api import ring_attention, shard, unshard
+    from ringattn.documents.store import Document
+    from ringattn.engine.request import Completion
     from ringattn.llm import LLM
-    from ringattn.request import Completion
 
 __all__ = ["LLM", "Completion", "Document", "InputError", "RingError", "ring_attention", "shard", "unshard"]
 
 _HOMES = {
     "LLM": "llm",
-    "Completion": "request",
-    "Document": "library",
-    "ring_attention": "attention",
-    "shard": "attention",
-    "unshard": "attention",
+    "Completion": "engine.request",
+    "Document": "documents.store",
+    "ring_attention": "attention.api",
+    "shard": "attention.api",
+    "unshard": "attention.api",
 }
 
 

@@ -7,18 +7,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from ringattn.commands import Reply, Report
-from ringattn.documents import Content
-from ringattn.engine import RankReport
+from ringattn.config.options import EngineOptions, SamplingOptions
+from ringattn.documents.prefix import Content
+from ringattn.documents.store import Document, Library
+from ringattn.engine.commands import Reply, Report
+from ringattn.engine.executor import Team
+from ringattn.engine.model_runner import RankReport
+from ringattn.engine.progress import progress_bar
+from ringattn.engine.request import Completion, Request
+from ringattn.engine.scheduler import Scheduler
 from ringattn.errors import InputError
-from ringattn.library import Document, Library
-from ringattn.progress import progress_bar
-from ringattn.request import Completion, Request
-from ringattn.scheduler import Scheduler
-from ringattn.settings import EngineOptions, SamplingOptions
-from ringattn.spec import Prompt
-from ringattn.team import Team
-from ringattn.text import Message
+from ringattn.tokenizer.inputs import Prompt
+from ringattn.tokenizer.tokenizer import Message
 
 T = TypeVar("T")
 

@@ -5,9 +5,9 @@ import sys
 import pytest
 import torch
 from hypothesis import settings
-from tiny import add_sentencepiece_tokenizer, add_tokenizer, make_model
 
 from ringattn.cli import main
+from tests.helpers.tiny import add_sentencepiece_tokenizer, add_tokenizer, make_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -8,10 +8,10 @@ import sys
 from dataclasses import fields
 
 import pytest
-from processes import ENVIRONMENT, ROOT
-from tiny import SMOL
 
-from ringattn.settings import Options
+from ringattn.config.options import Options
+from tests.helpers.processes import ENVIRONMENT, ROOT
+from tests.helpers.tiny import SMOL
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from pytest import approx
-from ranks import agreed
-from tiny import SMALL_STEPS, expected_greedy, expected_scores, make_model, random_tokens
 
 from ringattn import LLM
-from ringattn.kernels import choice
+from ringattn.attention.backends import choice
+from tests.helpers.ranks import agreed
+from tests.helpers.tiny import SMALL_STEPS, expected_greedy, expected_scores, make_model, random_tokens
 
 pytestmark = pytest.mark.gpu
 

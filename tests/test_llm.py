@@ -9,12 +9,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from pytest import approx
-from ranks import agreed, on_ranks
-from tiny import SMALL_STEPS, edit_json, expected_greedy, random_tokens
 
 from ringattn import LLM, InputError, RingError
-from ringattn.sampling import sample
-from ringattn.settings import SamplingOptions
+from ringattn.config.options import SamplingOptions
+from ringattn.engine.sampler import sample
+from tests.helpers.ranks import agreed, on_ranks
+from tests.helpers.tiny import SMALL_STEPS, edit_json, expected_greedy, random_tokens
 
 PROMPT = random_tokens(21)
 
@@ -124,7 +124,7 @@ def test_every_rank_of_a_script_gets_the_same_results(chatty):
 def open_own_copy(folder, copies):
     if dist.get_rank() == 1:
         shutil.copytree(folder, copies, ignore=shutil.ignore_patterns("*.safetensors"))
-    from ringattn import checkpoint
+    from ringattn.config import checkpoint
 
     original = checkpoint.Checkpoint.__init__
     if dist.get_rank() == 1:  # as if this rank's host had another disk

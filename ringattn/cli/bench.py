@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from ringattn.cli.leading import lead
 from ringattn.cli.options import Encoding, Output, parse_numbers
-from ringattn.results import Results
-from ringattn.settings import BenchOptions, EngineOptions
-from ringattn.text import read_document
+from ringattn.cli.ranks import lead
+from ringattn.config.options import BenchOptions, EngineOptions
+from ringattn.tokenizer.tokenizer import read_document
+from ringattn.tools.results import Results
 
 
 def bench(
@@ -27,8 +27,8 @@ def bench(
     """Test the ring, then measure how its speed scales."""
     tokens = parse_numbers(lengths, "lengths")
     with lead(engine) as team:
-        from ringattn.bench.show import show
-        from ringattn.bench.sweep import sweep
+        from ringattn.tools.bench.show import show
+        from ringattn.tools.bench.sweep import sweep
 
         ways = engine.tensor_parallel
         counts = sorted({min(ways * 2**power, team.size) for power in range(team.size.bit_length() + 1)})

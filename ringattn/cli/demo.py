@@ -7,9 +7,9 @@ from random import Random
 import typer
 
 from ringattn.cli.generate import log_figures
-from ringattn.cli.leading import lead
-from ringattn.haystack import village_sentences
-from ringattn.settings import EngineOptions
+from ringattn.cli.ranks import lead
+from ringattn.config.options import EngineOptions
+from ringattn.tools.haystack import village_sentences
 
 log = logging.getLogger(__name__)
 

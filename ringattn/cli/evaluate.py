@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from ringattn.cli.leading import lead
 from ringattn.cli.options import Encoding, Output, changed, parse_numbers
+from ringattn.cli.ranks import lead
+from ringattn.config.options import CompareOptions, EngineOptions, NeedleOptions
 from ringattn.errors import InputError
-from ringattn.results import Results
-from ringattn.settings import CompareOptions, EngineOptions, NeedleOptions
-from ringattn.text import read_document
+from ringattn.tokenizer.tokenizer import read_document
+from ringattn.tools.results import Results
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,8 @@ def needle(
     """Hide pass codes in a long text, and ask for them."""
     shares = [percent / 100 for percent in parse_numbers(depths, "depths", float, 0, 100)]
     with lead(engine) as team:
-        from ringattn.evals import needle
         from ringattn.llm import LLM
+        from ringattn.tools.evals import needle
 
         spec = team.spec
         window = engine.max_model_len or spec.arch.rope.valid_length
@@ -63,7 +63,7 @@ def perplexity(
 ) -> None:
     """Plot the loss by position in a text."""
     with lead(engine) as team:
-        from ringattn.evals import perplexity
+        from ringattn.tools.evals import perplexity
 
         settings = dict(changed(engine, changes, "setting") for changes in setting or ["{}"])
         if len(settings) < len(setting or ()):
@@ -87,8 +87,8 @@ def compare(
 ) -> None:
     """Run your own prompts under two configurations. The status is 3 if the candidate misses a threshold."""
     with lead(engine) as team:
-        from ringattn.evals import compare
-        from ringattn.evals.cases import read_cases
+        from ringattn.tools.evals import compare
+        from ringattn.tools.evals.cases import read_cases
 
         sides = [changed(engine, baseline, "baseline")[1], changed(engine, candidate, "candidate")[1]]
         cases = read_cases(prompts, encoding)
@@ -104,8 +104,8 @@ def compare(
 
 def rope(engine: EngineOptions, output: Output = None) -> None:
     """Show the RoPE values in effect, and plot their wavelengths. It needs no weights."""
-    from ringattn.evals import wavelengths
-    from ringattn.spec import Spec
+    from ringattn.tokenizer.inputs import Spec
+    from ringattn.tools.evals import wavelengths
 
     spec, results = Spec(engine), Results("rope", output, model=engine.model)
     with results.shown_by(wavelengths.show):

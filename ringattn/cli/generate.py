@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ringattn.cli.leading import lead
 from ringattn.cli.options import AsJson, Encoding, Raw, System
+from ringattn.cli.ranks import lead
+from ringattn.config.options import EngineOptions, SamplingOptions, format_size
 from ringattn.errors import InputError
-from ringattn.settings import EngineOptions, SamplingOptions, format_size
-from ringattn.text import read_document
+from ringattn.tokenizer.tokenizer import read_document
 
 if TYPE_CHECKING:
+    from ringattn.engine.request import Completion
     from ringattn.llm import LLM
-    from ringattn.request import Completion
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +41,9 @@ def generate(
     if not prompt and not file:
         raise InputError("Give --prompt, --file or both.")
     with lead(engine) as team:
-        from ringattn import saved
+        from ringattn.documents import saved
+        from ringattn.engine.request import Request
         from ringattn.llm import LLM
-        from ringattn.request import Request
 
         spec, content = team.spec, saved.read(document)[0].content if document else None
         text = "\n\n".join(filter(None, [*(read_document(path, encoding) for path in file or ()), prompt]))

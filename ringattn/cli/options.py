@@ -11,9 +11,9 @@ from typing import Annotated, Any, get_args
 import typer
 import yaml
 
+from ringattn.config.options import EngineOptions, Options, without_repeats
 from ringattn.errors import InputError, unknown
-from ringattn.settings import EngineOptions, Options, without_repeats
-from ringattn.text import read_text
+from ringattn.tokenizer.tokenizer import read_text
 
 Encoding = Annotated[
     str | None, typer.Option(help="Encoding of the files. Default: UTF-8, or what a byte order mark says.")

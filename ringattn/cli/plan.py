@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ringattn.cli.options import AsJson, Encoding
+from ringattn.config.options import EngineOptions, PlanOptions, format_size
 from ringattn.errors import InputError
-from ringattn.settings import EngineOptions, PlanOptions, format_size
-from ringattn.text import read_document
+from ringattn.tokenizer.tokenizer import read_document
 
 if TYPE_CHECKING:
-    from ringattn.spec import Spec
+    from ringattn.tokenizer.inputs import Spec
 
 
 def plan(
@@ -30,8 +30,8 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Work out memory, the longest context and the fewest GPUs. It needs no weights and no GPU."""
-    from ringattn.planning import Planner
-    from ringattn.spec import Spec
+    from ringattn.tokenizer.inputs import Spec
+    from ringattn.tools.planner import Planner
 
     if (files and options.context) or (more_files and not files):
         raise InputError("Give either --context or --files.")

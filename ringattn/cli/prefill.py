@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from ringattn.cli.leading import lead
 from ringattn.cli.options import Encoding, Raw, System
-from ringattn.settings import EngineOptions
-from ringattn.text import read_document
+from ringattn.cli.ranks import lead
+from ringattn.config.options import EngineOptions
+from ringattn.tokenizer.tokenizer import read_document
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +27,9 @@ def prefill(
     `generate --document` and `serve --document-dir` load it.
     """
     with lead(engine) as team:
-        from ringattn.documents import Content
+        from ringattn.documents.prefix import Content
+        from ringattn.documents.saved import check_free
         from ringattn.llm import LLM
-        from ringattn.saved import check_free
 
         content = Content.of(
             team.spec, "\n\n".join(read_document(path, encoding) for path in file), system, raw

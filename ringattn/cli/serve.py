@@ -4,8 +4,8 @@ import os
 import signal
 from dataclasses import replace
 
-from ringattn.cli.leading import lead
-from ringattn.settings import EngineOptions, ServeOptions
+from ringattn.cli.ranks import lead
+from ringattn.config.options import EngineOptions, ServeOptions
 
 
 def serve(engine: EngineOptions, options: ServeOptions) -> None:
@@ -15,6 +15,6 @@ def serve(engine: EngineOptions, options: ServeOptions) -> None:
     if os.environ.get("RANK", "0") != "0":  # torchrun signals every rank, and rank 0 needs them to drain
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with lead(engine) as team:
-        from ringattn.service.running import run_service
+        from ringattn.server.lifecycle import run_service
 
         run_service(team, options)

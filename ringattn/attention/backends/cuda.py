@@ -1,0 +1,86 @@
+"""Adapters from the kernel contract to flash-attn and to torch's CUDA attention."""
+
+from importlib import import_module
+
+import torch
+from torch import Tensor
+
+from ringattn.attention.backends.contract import Attend, Kernel, heads_first
+
+
+def _flash_attn(module: str, lse_flag: str, **fixed: int) -> Attend:
+    function = import_module(module).flash_attn_func
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = function(
+            q[None], k[None], v[None], softmax_scale=scale, causal=causal, **{lse_flag: True}, **fixed
+        )
+        return out[0], lse[0].T
+
+    return attend
+
+
+def flash2() -> Kernel:
+    return Kernel("flash2", _flash_attn("flash_attn", "return_attn_probs"))
+
+
+def flash3() -> Kernel:
+    # num_splits=0 lets it spread a long KV over the whole GPU when there are few queries.
+    try:
+        attend = _flash_attn("flash_attn_3.flash_attn_interface", "return_attn_probs", num_splits=0)
+    except ImportError:
+        attend = _flash_attn("flash_attn_interface", "return_attn_probs", num_splits=0)
+    return Kernel("flash3", attend)
+
+
+def flash4() -> Kernel:
+    many_queries = _flash_attn("flash_attn.cute", "return_lse")
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+        # It does not split the KV by itself, so a few queries would leave most of the GPU idle.
+        return (many_queries if len(q) >= 256 else _torch_flash)(q, k, v, causal, scale)
+
+    return Kernel("flash4", attend)
+
+
+def _torch_flash(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_flash_attention(
+        heads_first(q), heads_first(k), heads_first(v), 0.0, causal, False, scale=scale
+    )
+    return out[0].transpose(0, 1), lse[0].T
+
+
+def torch_flash() -> Kernel:
+    return Kernel("torch-flash", _torch_flash)
+
+
+def cudnn(
+    query_lengths: tuple[int, ...] = (8192, 4096), key_lengths: tuple[int, ...] = (32768, 8192, 4096)
+) -> Kernel:
+    """cuDNN builds a plan for each new shape, so it gets those of whole chunks; flash takes the rest."""
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+        if len(q) not in query_lengths or len(k) not in key_lengths:
+            return _torch_flash(q, k, v, causal, scale)
+        out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+            heads_first(q), heads_first(k), heads_first(v), None, True, 0.0, causal, False, scale=scale
+        )
+        return out[0].transpose(0, 1), lse[0].flatten(1).T  # lse is [1, heads, n, 1]
+
+    return Kernel("cudnn", attend, query_lengths, key_lengths)
+
+
+def _efficient(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    # It knows no grouped heads. So each KV head is a batch entry, repeated for its group with stride 0.
+    group = q.shape[1] // k.shape[1]
+    grouped = q.unflatten(1, (-1, group)).permute(1, 2, 0, 3)
+    k, v = (x.transpose(0, 1)[:, None].expand(-1, group, -1, -1) for x in (k, v))
+    out, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
+        grouped, k, v, None, True, 0.0, causal, scale=scale
+    )
+    return out.flatten(0, 1).transpose(0, 1), lse.flatten(0, 1)[:, : len(q)].T  # lse is padded
+
+
+def efficient() -> Kernel:
+    """The only fused CUDA kernel that takes fp32."""
+    return Kernel("efficient", _efficient)

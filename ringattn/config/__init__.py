@@ -1,0 +1,1 @@
+"""Options, and what a checkpoint's JSON files say."""

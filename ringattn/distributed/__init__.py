@@ -1,0 +1,1 @@
+"""Everything that crosses between ranks. The only user of torch.distributed."""

@@ -1,0 +1,1 @@
+"""The engine core, which turns requests into steps, and the model runners that execute them."""

@@ -1,0 +1,204 @@
+"""The ranks as a team: rank 0 gives commands, and the others follow."""
+
+import hashlib
+import logging
+import os
+import weakref
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from functools import cached_property
+from itertools import count
+from typing import Any, Self
+
+import torch
+
+from ringattn.config.options import EngineOptions, format_size
+from ringattn.distributed.control import Control
+from ringattn.distributed.devices import core_count
+from ringattn.distributed.groups import Membership, launched_membership, local_membership
+from ringattn.distributed.launch import Followers
+from ringattn.engine import probes
+from ringattn.engine.commands import Close, Command, Digest, Load, Probe, Reply, Subteam, decode, encode
+from ringattn.engine.model_runner import Engine
+from ringattn.engine.progress import progress_bar
+from ringattn.engine.sizing import check_mesh
+from ringattn.errors import InputError, PeerError, RingError
+from ringattn.tokenizer.inputs import Spec
+
+log = logging.getLogger(__name__)
+
+
+class Team:
+    options: EngineOptions
+    engine: Engine
+
+    def __init__(self, member: Membership, timeout_seconds: float, cleanup: ExitStack | None = None) -> None:
+        self.rank, self.size, self._member = member.rank, member.size, member
+        self.followers: Followers | None = None
+        self._subteams = count()
+        self._cleanup = cleanup or ExitStack()
+        self.control = Control(member, timeout_seconds)
+        self._cleanup.callback(self.control.close)
+        # gloo aborts the process if one of its groups is still there at exit.
+        self._release = weakref.finalize(self, self._cleanup.close)
+
+    @classmethod
+    def start(cls, options: EngineOptions) -> Self:
+        """Join the ranks of torchrun or the caller's process group, or else start `options.ranks`."""
+        timeout, followers, spec = options.distributed_timeout_seconds, None, None
+        member = launched_membership()
+        if member and options.ranks not in (None, member.size):
+            raise InputError(
+                f"ranks is {options.ranks}, but the launcher started {member.size}. Leave it out."
+            )
+        with ExitStack() as cleanup:
+            if not member and options.ranks and options.ranks > 1:
+                threads = torch.get_num_threads()
+                cleanup.callback(torch.set_num_threads, threads)
+                if "OMP_NUM_THREADS" not in os.environ:
+                    threads = max(1, min(threads, core_count()) // options.ranks)
+                torch.set_num_threads(threads)
+                followers = Followers(options.ranks, threads, timeout)
+                cleanup.callback(followers.close)
+                spec = Spec(options)
+                _ = spec.tokenizer  # loads while the others import torch
+                followers.wait_until_started()
+                member = local_membership(followers.store_path, 0, options.ranks)
+            team = cls(member or Membership(), timeout, cleanup.pop_all())
+        team.options, team.followers = options, followers
+        if spec:
+            team.spec = spec
+        return team
+
+    @cached_property
+    def spec(self) -> Spec:
+        return Spec(self.options)
+
+    @cached_property
+    def weights_digest(self) -> str:
+        """On rank 0: equal for equal weights, however they are filed. Each rank reads a share of them."""
+        if self.options.load_format == "dummy":
+            return f"dummy on {self.engine.device.type}"
+        return hashlib.sha256("".join(sorted(self.run(Digest()))).encode()).hexdigest()
+
+    @property
+    def closed(self) -> bool:
+        return not self._release.alive
+
+    def load(self) -> None:
+        """On rank 0: have every rank load the model."""
+        spec = self.spec
+        log.info(
+            "RoPE: %s; valid up to %s tokens", spec.arch.rope.describe(), f"{spec.arch.rope.valid_length:,}"
+        )
+        for warning in spec.arch.rope.warnings:
+            log.warning("RoPE: %s", warning)
+        check_mesh(spec.arch, self.options.tensor_parallel, self.size, self.size)
+        if self.options.load_format != "dummy":
+            spec.checkpoint.weight_files()  # one download for this host
+        self.run(Load(asdict(self.options) | {"revision": spec.checkpoint.revision}))
+        engine = self.engine
+        log.info(
+            "%d rank%s on %s, %s, %s attention; KV budget %s a rank",
+            *(self.size, "s" * (self.size > 1), engine.device.type, str(engine.dtype).removeprefix("torch.")),
+            *(engine.ring.kernel.name, format_size(engine.kv_capacity * engine.sizing.kv_token_bytes)),
+        )
+
+    def subteam(self, options: EngineOptions, size: int | None = None) -> "Team":
+        """On rank 0: another team, of all ranks or the first `size`. Close it before the next."""
+        team = self.run(Subteam(size or self.size))
+        team.options, team.followers = options, self.followers
+        return team
+
+    def run(self, command: Command) -> Any:
+        """On rank 0: have every rank execute `command`. Anything but an InputError ends the team."""
+        self._require_open()
+        try:
+            self.control.broadcast(encode(command))
+            return None if isinstance(command, Reply) else self._execute(command)
+        except InputError:
+            raise
+        except BaseException as error:
+            killed = self.followers.killed() if self.followers and isinstance(error, PeerError) else []
+            if self.size > 1 or isinstance(error, RingError):  # alone, an interrupted step harms nothing
+                self.abandon()
+            if killed:
+                raise PeerError(
+                    f"Rank {killed[0]} was killed, so the ring cannot go on. If the host ran out of memory, "
+                    "lower --kv-cache-memory or --ranks."
+                ) from None
+            raise
+
+    def follow(self, until_reply: bool = False) -> Any:
+        """On the other ranks: execute commands until rank 0 closes, or until it replies."""
+        self._require_open()
+        try:
+            while not isinstance(command := decode(self.control.broadcast()), Close):
+                if not isinstance(command, Reply):
+                    with suppress(InputError):  # rank 0 got the same one
+                        self._execute(command)
+                elif until_reply:
+                    break
+        except BaseException:
+            self.abandon()
+            raise
+        if isinstance(command, Reply):
+            if command.error is not None:
+                raise InputError(command.error)
+            return command.value
+        self.abandon()
+        if until_reply:
+            raise PeerError("Rank 0 closed the engine. Every rank must make the same calls.")
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        with suppress(RingError):
+            if self.rank:
+                self.follow()
+            else:
+                self.control.broadcast(encode(Close()))
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Leave without a word. The other ranks see their connections close, and end too."""
+        self._release()
+        vars(self).pop("engine", None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind and self.rank and not issubclass(kind, InputError):
+            self.abandon()  # rank 0 knows nothing of this failure, and may be waiting
+        self.close()
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise RingError("This engine was closed, or its ring has ended. Open a new one.")
+
+    def _execute(self, command: Command) -> Any:
+        with torch.no_grad():
+            match command:
+                case Load(options):
+                    return self._load(options)
+                case Subteam(size):
+                    return self._join_subteam(size, f"subteam {next(self._subteams)}")
+                case Probe(name, arguments):
+                    return self.control.all_gather(probes.BY_NAME[name](self.engine, *arguments))
+            return self.engine.execute(command)
+
+    def _load(self, options: dict[str, Any]) -> None:
+        with self.control.together():
+            if self.rank:
+                self.options = EngineOptions(**options)
+            spec = self.spec
+        with progress_bar("Loading layers", shown=not self.rank) as advance:
+            self.engine = Engine(spec, self._member, self.control, advance)
+        self._cleanup.callback(self.engine.mesh.close)
+
+    def _join_subteam(self, size: int, name: str) -> "Team | None":
+        if self.rank >= size:
+            return None
+        team = Team(self._member.among(range(size), name), self.control.timeout.total_seconds())
+        return team.follow() if self.rank else team

@@ -1,0 +1,143 @@
+"""One Llama-style decoder for every supported family. It never hears of the ring or the cache."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ringattn.config.architecture import Architecture
+from ringattn.models.weights import EMBEDDING, FINAL_NORM, HEAD, Weights
+from ringattn.ops.graphs import Graphed
+from ringattn.ops.linear import make_gated, make_linear
+from ringattn.ops.pointwise import Pointwise
+
+
+class Attention(Protocol):
+    def store(self, layer: int, kv: Tensor) -> None:
+        """Keep the new tokens' rotated keys and values: [tokens, 2, kv_heads, dim]."""
+
+    def attend(self, layer: int, q: Tensor) -> Tensor:
+        """The output for the new tokens' rotated queries: [tokens, heads, dim]."""
+
+
+class TensorGroup(Protocol):
+    """The ranks that hold the other slices of the weights."""
+
+    size: int
+
+    def all_reduce(self, tensor: Tensor) -> Tensor: ...
+
+    def all_gather(self, tensor: Tensor) -> Tensor: ...
+
+
+class Layer:
+    def __init__(
+        self, arch: Architecture, weights: Weights, prefix: str, ops: Pointwise, group: TensorGroup
+    ) -> None:
+        self._arch, self._ops, self._reduce = arch, ops, group.all_reduce
+        self.input_norm = weights.whole(f"{prefix}input_layernorm.weight")
+        self._mlp_norm = weights.whole(f"{prefix}post_attention_layernorm.weight")
+        # Qwen3 normalises each head of q and k.
+        self._head_norms = [
+            weights.whole(f"{prefix}self_attn.{x}_norm.weight") for x in "qk" if arch.family == "qwen3"
+        ]
+        self._qkv, self._output, self._down = (
+            make_linear(*weights.projection(prefix, role)) for role in ("qkv", "output", "down")
+        )
+        self._gated = make_gated(*weights.projection(prefix, "gate_up"), ops.swiglu)
+
+    def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Rotated queries and keys, and values: [tokens, heads + 2 kv_heads, dim]."""
+        arch, rotated = self._arch, self._arch.heads + self._arch.kv_heads
+        qkv = self._qkv(x).view(len(x), -1, arch.head_dim)
+        for weight, heads in zip(
+            self._head_norms, (slice(arch.heads), slice(arch.heads, rotated)), strict=False
+        ):
+            qkv[:, heads] = self._ops.norm(qkv[:, heads], weight, arch.norm_eps)
+        self._ops.rotate(qkv, cos, sin, rotated)
+        return qkv
+
+    def mix(self, attended: Tensor, residual: Tensor, next_norm: Tensor) -> tuple[Tensor, Tensor]:
+        """All that follows attention. Returns the residual, and that under `next_norm`."""
+        add_norm, eps = self._ops.add_norm, self._arch.norm_eps
+        residual, x = add_norm(residual, self._reduce(self._output(attended)), self._mlp_norm, eps)
+        return add_norm(residual, self._reduce(self._down(self._gated(x))), next_norm, eps)
+
+
+def _bridge(
+    layer: Layer, following: Layer, attended: Tensor, residual: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor]:
+    """From one attention to the next. Its shapes follow the number of tokens, so a graph can hold it."""
+    residual, x = layer.mix(attended, residual, following.input_norm)
+    return residual, following.project(x, cos, sin)
+
+
+class Model:
+    def __init__(
+        self,
+        whole: Architecture,
+        weights: Weights,
+        pointwise: Pointwise,
+        group: TensorGroup,
+        on_layer: Callable[[int, int], None],
+    ) -> None:
+        self.arch = arch = whole.sliced(group.size)
+        self._pointwise, self._group = pointwise, group
+        self._embedding, self._final_norm = weights.vocabulary(EMBEDDING), weights.whole(FINAL_NORM)
+        self._first_token = weights.share(whole.vocab_size).start
+        self._vocabularies = [
+            b - a for a, b in pairwise(whole.vocab_size * n // group.size for n in range(group.size + 1))
+        ]
+        self._head = make_linear(self._embedding if arch.tied_embeddings else weights.vocabulary(HEAD))
+        self._layers = []
+        for index in range(arch.layers):
+            self._layers.append(Layer(arch, weights, f"model.layers.{index}.", pointwise, group))
+            on_layer(index + 1, arch.layers)
+        self.weight_bytes = weights.bytes_read
+        self._bridges: list[Callable[..., tuple[Tensor, ...]]] = [
+            partial(_bridge, *pair) for pair in pairwise(self._layers)
+        ]
+
+    def capture_graphs(self, most_tokens: int) -> None:
+        """Steps of up to `most_tokens` tokens then launch one CUDA graph a layer."""
+        arch, like = self.arch, self._final_norm
+        shapes = [(arch.heads * arch.head_dim,), (arch.hidden_size,), *[(1, arch.rope.rotary_dim)] * 2]
+        examples = [torch.randn(most_tokens, *shape, device=like.device).to(like.dtype) for shape in shapes]
+        self._bridges = list(Graphed.of_each(self._bridges, examples))
+
+    def forward(
+        self, tokens: Tensor, cos: Tensor, sin: Tensor, attention: Attention, rows: Tensor | None
+    ) -> Tensor:
+        """Final hidden states of the tokens at `rows`. With None, the last layer only stores its KV."""
+        arch, first, last = self.arch, self._layers[0], self.arch.layers - 1
+        residual = self._embed(tokens)
+        qkv = first.project(self._pointwise.norm(residual, first.input_norm, arch.norm_eps), cos, sin)
+        for index in range(arch.layers):
+            attention.store(index, qkv[:, arch.heads :].view(len(qkv), 2, arch.kv_heads, arch.head_dim))
+            if index == last and rows is None:
+                return residual[:0]
+            attended = attention.attend(index, qkv[:, : arch.heads]).flatten(1)
+            if index < last:
+                residual, qkv = self._bridges[index](attended, residual, cos, sin)
+        return self._layers[last].mix(attended[rows], residual[rows], self._final_norm)[1]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, whole vocabulary] in fp32. All ranks of the tensor group call this together."""
+        logits = self._head(hidden)
+        if self._group.size > 1:
+            shares = self._group.all_gather(F.pad(logits, (0, self.arch.vocab_size - logits.shape[1])))
+            logits = torch.cat(
+                [share[:, :size] for share, size in zip(shares, self._vocabularies, strict=True)], 1
+            )
+        return logits.float()
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        if self._group.size == 1:
+            return self._embedding[tokens]
+        rows = tokens - self._first_token
+        held = rows.clamp(0, len(self._embedding) - 1)
+        return self._group.all_reduce(self._embedding[held] * (held == rows)[:, None])

@@ -1,0 +1,1 @@
+"""Tensor operations other than attention, in the form that each device runs fastest."""

@@ -1,0 +1,77 @@
+"""The service's life: listen, load, serve, drain."""
+
+import ipaddress
+import logging
+import signal
+import socket
+import threading
+import time
+from contextlib import closing
+from pathlib import Path
+
+import uvicorn
+
+from ringattn.config.options import ServeOptions
+from ringattn.engine.executor import Team
+from ringattn.errors import InputError
+from ringattn.llm import LLM
+from ringattn.server.app import build_app
+from ringattn.server.async_engine import Worker
+from ringattn.server.documents import Shelf
+
+log = logging.getLogger(__name__)
+
+
+def run_service(team: Team, options: ServeOptions) -> None:
+    with closing(_bind(options)) as listener:
+        folder = Shelf.prepare(Path(options.document_dir)) if options.document_dir else None
+        worker = Worker(LLM(team), options.max_queue)
+        shelf = Shelf(worker, folder)
+        config = uvicorn.Config(
+            build_app(worker, shelf, options),
+            log_level="warning",
+            access_log=False,
+            timeout_graceful_shutdown=options.drain_seconds + 2,
+        )
+        server = uvicorn.Server(config)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        deadline = float("inf")
+
+        def drain(*_: object) -> None:
+            nonlocal deadline
+            deadline = min(deadline, time.monotonic() + options.drain_seconds)
+            server.should_exit = True
+
+        signal.signal(signal.SIGTERM, drain)
+        listener.listen()
+        thread.start()
+        host, port = listener.getsockname()[:2]
+        log.info(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}")
+        try:
+            worker.run(lambda: time.monotonic() < deadline and (thread.is_alive() or worker.busy))
+        finally:
+            server.should_exit = True
+            thread.join(3)  # open requests get their error
+
+
+def _bind(options: ServeOptions) -> socket.socket:
+    """Before the model loads, so that a port in use is reported at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            options.host, options.port, type=socket.SOCK_STREAM
+        )[0]
+        if not (
+            ipaddress.ip_address(address[0]).is_loopback or options.api_key or options.allow_unauthenticated
+        ):
+            raise InputError(
+                f"Anyone who reaches {options.host} could read every document. "
+                "Set --api-key or RINGATTN_API_KEY, or pass --allow-unauthenticated."
+            )
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {options.host!r}, port {options.port}: {error.strerror}."
+        ) from None
+    return listener

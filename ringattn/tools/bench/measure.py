@@ -1,0 +1,136 @@
+"""Times each kind of work on one loaded team."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from random import Random
+from typing import NamedTuple
+
+import torch
+
+from ringattn.config.options import BenchOptions, SamplingOptions
+from ringattn.engine.commands import Probe
+from ringattn.engine.model_runner import RankReport
+from ringattn.engine.request import Request
+from ringattn.errors import InputError
+from ringattn.llm import LLM
+from ringattn.tools.results import Row
+
+_COUNTERS = ("kv_bytes_sent", "partial_bytes_sent", "busy_seconds", "wait_seconds")
+
+
+class Work(NamedTuple):
+    prepare: Callable[[], Callable[[], float]]  # does what is not timed, and returns what is
+    tokens: int
+    flops: float
+
+
+class Measurer:
+    def __init__(self, llm: LLM, options: BenchOptions, document: list[int]) -> None:
+        self._llm, self._options, self._document = llm, options, document
+        self._sizing = llm.team.engine.sizing
+        self._random = Random(0)
+        self._blocks_kept: float | None = None
+
+    def row(self, measure: str, traces: Path | None) -> Row:
+        work = {
+            "attention": self._attention,
+            "prefill": self._prefill,
+            "follow-up": self._follow_up,
+            "decode": self._decode,
+        }[measure]()
+        for _ in range(self._options.warmup):
+            work.prepare()()
+        self._llm.team.run(Probe("begin", []))
+        times, runs = [], []
+        for _ in range(self._options.repeats):
+            timed = work.prepare()
+            before = self._llm.reports()
+            times.append(timed())
+            after = self._llm.reports()
+            runs.append(_spent(before, after))
+        ranks, length, seconds = self._llm.team.size, len(self._document), statistics.median(times)
+        if traces:  # a run of its own, since tracing slows it
+            timed = work.prepare()
+            with torch.profiler.profile() as profile:
+                timed()
+            profile.export_chrome_trace(str(traces / f"trace-{measure}-{length}-on-{ranks}.json.gz"))
+        return {
+            "measure": measure,
+            "length": length,
+            "ranks": ranks,
+            "seconds": seconds,
+            "all_seconds": times,
+            "blocks_kept": self._blocks_kept if measure == "prefill" else None,
+            "spread": (max(times) - min(times)) / seconds,
+            "tokens_per_s": work.tokens / seconds,
+            "tflops_per_rank": work.flops / seconds / ranks / 1e12,
+            "peak_memory_bytes": max(report.peak_memory_bytes for report in after),
+        } | {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+
+    def _attention(self) -> Work:
+        length, arch = len(self._document), self._sizing.arch
+        flops = 2 * arch.heads * arch.head_dim * length * (length + 1)
+        return Work(lambda: lambda: max(self._llm.team.run(Probe("attention", [length]))), length, flops)
+
+    def _prefill(self) -> Work:
+        def prepare() -> Callable[[], float]:
+            self._llm.reset_prefix_cache()
+            return lambda: self._first_token(self._document, most_cached=0)
+
+        return Work(prepare, len(self._document), self._sizing.flops(range(len(self._document))))
+
+    def _follow_up(self) -> Work:
+        length, count = len(self._document), self._options.new_tokens
+        self._llm.generate(self._document, max_tokens=1)
+
+        def prepare() -> Callable[[], float]:
+            question = self._random.choices(range(self._sizing.arch.vocab_size), k=count)
+            return lambda: self._first_token(self._document + question, most_cached=length + count)
+
+        return Work(prepare, count, self._sizing.flops(range(length, length + count)))
+
+    def _decode(self) -> Work:
+        length, count = len(self._document), self._options.new_tokens
+
+        def prepare() -> Callable[[], float]:
+            sampling = SamplingOptions(max_tokens=count + 1, ignore_eos=True)
+            request, scheduler = Request(self._llm.team.spec, self._document, sampling), self._llm.scheduler
+            scheduler.submit(request)
+            while not request.generated and not request.finish_reason:
+                scheduler.step()
+
+            def decode() -> float:
+                started = time.perf_counter()
+                while scheduler.busy:
+                    scheduler.step()
+                request.completion()  # raises its error
+                return time.perf_counter() - started
+
+            return decode
+
+        return Work(
+            prepare, count, sum(self._sizing.flops(range(n, n + 1)) for n in range(length, length + count))
+        )
+
+    def _first_token(self, prompt: list[int], most_cached: int) -> float:
+        out = self._llm.generate(prompt, max_tokens=1)
+        assert out.cached_tokens <= most_cached, "reuse leaked into a cold figure"
+        if most_cached and not out.cached_tokens:
+            raise InputError(
+                "A follow-up needs prefix caching, and RoPE that does not change with the length."
+            )
+        self._blocks_kept = out.blocks_kept
+        return out.ttft_s
+
+
+def _spent(before: list[RankReport], after: list[RankReport]) -> Row:
+    """What the busiest rank sent and waited, and how its own work compares with the mean."""
+    pairs = [(asdict(old), asdict(new)) for old, new in zip(before, after, strict=True)]
+    spent = {key: [new[key] - old[key] for old, new in pairs] for key in _COUNTERS}
+    work = [busy - wait for busy, wait in zip(spent.pop("busy_seconds"), spent["wait_seconds"], strict=True)]
+    return {key: max(values) for key, values in spent.items()} | {
+        "slowest_over_mean": max(work) / statistics.mean(work)
+    }

@@ -1,0 +1,190 @@
+"""Tensor parallelism, 8-bit KV, offloading, and the memory cap."""
+
+import gc
+import json
+import shlex
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from pytest import approx
+
+from benchmarks.capacity import KV_HEAVY, STEPS, capped
+from benchmarks.common import dummy_model
+from ringattn import LLM, InputError
+from ringattn.kv_cache.offload import host_tensor
+from ringattn.ops.encoding import Encoding
+from tests.documents.test_documents import DOCUMENT, A, load, save
+from tests.helpers import shapes
+from tests.helpers.ranks import agreed
+from tests.helpers.tiny import SMALL_STEPS, expected_greedy, expected_scores, make_model, random_tokens
+from tests.models.test_decoder import FAMILIES, check, mean_error
+
+SPLIT = SMALL_STEPS | {"tensor_parallel": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"), [("llama", 4), ("llama", 6), ("phi3", 4), ("qwen2", 2), ("qwen3", 4)]
+)
+def test_meshes_match_transformers(tmp_path, family, ranks):
+    folder = make_model(tmp_path, family, vocab_size=265, intermediate_size=97, **FAMILIES[family])
+    check(folder, ranks, [[264], random_tokens(83)], options=SPLIT)
+
+
+def weight_bytes(folder, ways):
+    with LLM(folder, **SMALL_STEPS, tensor_parallel=ways) as llm:
+        return [report.weight_bytes for report in llm.reports()]
+
+
+def test_each_rank_reads_its_slice_only(llama):
+    assert agreed(2, weight_bytes, llama, 2) == approx([weight_bytes(llama, 1)[0] / 2] * 2, rel=0.02)
+
+
+@pytest.mark.parametrize(("ways", "named"), [(4, "These would: 1, 2"), (2, "must divide the ranks")])
+def test_a_mesh_that_does_not_fit_is_refused(llama, ways, named):
+    with pytest.raises(InputError, match=named):
+        LLM(llama, tensor_parallel=ways)
+
+
+def test_saved_documents_cross_meshes_and_tiers(llama, tmp_path):
+    offloaded = {"kv_offload": True, "kv_cache_memory": 512 * 11}
+    agreed(4, save, llama, tmp_path / "split", SPLIT | offloaded)
+    agreed(1, save, llama, tmp_path / "whole")
+    expected = 101, expected_greedy(llama, DOCUMENT + A, 5)
+    assert load(llama, tmp_path / "split", SMALL_STEPS | offloaded)[:2] == expected
+    assert agreed(4, load, llama, tmp_path / "whole", SPLIT)[:2] == expected
+
+
+def test_int8_rounds_each_row_to_half_a_step():
+    encoding, kv = (
+        Encoding(torch.float32, quantized=True),
+        torch.randn(9, 2, 3, 16) * torch.logspace(-9, 4, 9).view(9, 1, 1, 1),
+    )
+    kv[0] = 0
+    assert (
+        (encoding.decode(encoding.encode(kv)) - kv).abs() <= kv.abs().amax(-1, keepdim=True) / 253.9
+    ).all()
+
+
+def scores_and_report(folder, tokens, options):
+    with LLM(folder, **options) as llm:
+        return llm.score(tokens), llm.reports()[0], llm.team.engine.kv_capacity
+
+
+def test_int8_nearly_halves_memory_and_traffic(tmp_path):
+    folder, tokens = make_model(tmp_path, head_dim=64, initializer_range=0.1), random_tokens(200)
+    options = SMALL_STEPS | {"dtype": "bfloat16", "kv_cache_memory": "1MiB"}
+    (_, wide, few), (scores, narrow, many) = (
+        agreed(3, scores_and_report, folder, tokens, options | {"kv_cache_dtype": kind})
+        for kind in ("auto", "int8")
+    )
+    assert min(many / few, wide.kv_bytes / narrow.kv_bytes, wide.kv_bytes_sent / narrow.kv_bytes_sent) >= 1.85
+    assert mean_error(scores, expected_scores(folder, tokens)) < 0.03
+
+
+def test_int8_documents_load_in_int8_engines_only(llama, tmp_path):
+    int8 = SMALL_STEPS | {"kv_cache_dtype": "int8"}
+    agreed(2, save, llama, tmp_path / "kv", int8)
+    with LLM(llama, **int8) as llm:
+        cold = llm.generate(DOCUMENT + A, max_tokens=5, ignore_eos=True).token_ids
+    assert load(llama, tmp_path / "kv", int8)[:2] == (101, cold)
+    with pytest.raises(InputError, match="other kv_cache_dtype"):
+        load(llama, tmp_path / "kv")
+
+
+def under_pressure(folder, prompts, resident):
+    budgets = {"kv_cache_memory": 512 * resident, "kv_offload_memory": 512 * (70 - resident)}
+    with LLM(folder, **SMALL_STEPS, kv_offload=True, **budgets) as llm:
+        answers, spilled = [], []
+        for prompt in prompts:
+            answers.append(llm.generate(prompt, max_tokens=5, ignore_eos=True).token_ids)
+            for report in llm.reports():
+                assert report.kv_bytes - report.offloaded_bytes <= budgets["kv_cache_memory"]
+                spilled.append(report.offloaded_bytes)
+        assert 0 < max(spilled) <= budgets["kv_offload_memory"]
+        return answers, llm.score(prompts[0])
+
+
+@pytest.mark.parametrize("resident", [0, 13])
+def test_offloading_is_exact_and_keeps_both_budgets(llama, resident):
+    prompts = [random_tokens(190), random_tokens(120) + A, random_tokens(6) + A, random_tokens(150, 5)]
+    answers, scores = agreed(3, under_pressure, llama, prompts, resident)
+    assert answers == [expected_greedy(llama, prompt, 5) for prompt in prompts]
+    assert scores == approx(expected_scores(llama, prompts[0]), abs=1e-3)
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or torch.version.cuda, reason="the cap suits Linux and torch for CPU"
+)
+def test_four_ranks_finish_what_one_refuses_under_a_memory_cap(tmp_path):
+    options, cap = dummy_model(tmp_path, **KV_HEAVY, num_hidden_layers=32) | STEPS, 720 * 2**20
+    assert "Use more ranks" in capped(cap, "fill", options, 600)["refusal"]
+    assert capped(cap, "fill", options | {"ranks": 4}, 600)["length"] == 600
+
+
+@pytest.fixture
+def plan(cli, tmp_path):
+    def run(config, *flags):
+        (tmp_path / "shape.json").write_text(json.dumps(config))
+        status, out, err = cli("plan", "--model", tmp_path / "shape.json", *flags)
+        assert status == 0, err
+        return json.loads(out) if "--json" in flags else out
+
+    return run
+
+
+def test_plan_knows_the_textbook_figure(plan):
+    figures = plan(
+        shapes.LLAMA_8B, "--context=32768", "--dtype=float16", "--ranks=4", "--tensor-parallel=2", "--json"
+    )
+    assert (figures["kv_bytes_per_token"], figures["kv_bytes"], figures["max_model_len"]) == (
+        2**17,
+        4 * 2**30,
+        2**17,
+    )
+    assert figures["kv_bytes_per_rank"] == 2**30 and figures["weight_bytes_per_rank"] == approx(
+        8.03e9, rel=0.01
+    )
+    text = plan(shapes.LLAMA_8B, "--context=1000000", "--ranks=8")
+    assert "Projection, not a measurement" in text and "Warning" in text and "It fits" in text
+
+
+def test_plan_finds_the_fewest_gpus(plan):
+    alone = plan(shapes.LLAMA_70B, "--json")
+    assert not alone["fits"] and alone["fewest"] == {"ranks": 4, "tensor_parallel": 4, "hosts": 1}
+    assert shlex.split(alone["command"])[-2:] == ["--tensor-parallel", "4"]
+    assert plan(shapes.LLAMA_70B, "--ranks=8", "--tensor-parallel=4", "--json")["fits"]
+    assert plan(shapes.LLAMA_70B, "--device-memory=8GiB", "--json")["fewest"] is None
+    assert [
+        plan(shapes.LLAMA_1M, flag, "--json")["fits"] for flag in ("--ranks=1", "--kv-offload", "--ranks=8")
+    ] == [False, True, True]
+
+
+def test_the_engine_admits_exactly_what_plan_says(cli, llama):
+    flags = ["--ranks=2", "--device=cpu", "--block-size=4", "--kv-cache-memory=30KB", "--json"]
+    longest = json.loads(cli("plan", "--model", llama, *flags)[1])["longest_context"]
+    with LLM(llama, ranks=2, device="cpu", block_size=4, kv_cache_memory="30KB") as llm:
+        assert llm.generate([5] * longest, max_tokens=1).prompt_tokens == longest > 100
+        with pytest.raises(InputError, match="budget"):
+            llm.generate([5] * (longest + 5), max_tokens=1)
+
+
+def test_plan_sizes_for_the_95th_percentile(cli, chatty, tmp_path):
+    for length in range(1, 41):
+        (tmp_path / f"{length}.txt").write_text("x" * length, encoding="utf-16")
+    for names in ([tmp_path], tmp_path.iterdir()):
+        assert json.loads(cli("plan", "--model", chatty, "--json", "--files", *names)[1])["context"] == 38
+
+
+def test_host_memory_stays_locked_while_any_view_lives(monkeypatch):
+    locked = set()
+    runtime = SimpleNamespace(
+        cudaHostRegister=lambda at, *_: locked.add(at) or 0, cudaHostUnregister=locked.remove
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    view = host_tensor((4, 8), torch.bfloat16, torch.device("cuda"))[:2].detach()
+    gc.collect()
+    assert locked == {view.data_ptr()}
+    del view
+    assert not locked
