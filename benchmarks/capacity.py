@@ -18,7 +18,7 @@ STEPS = {"device": "cpu", "dtype": "bfloat16", "chunk_size": 64, "query_threshol
 
 
 def capped(cap, job, *args):
-    """A job's result, from a process of its own. Its followers inherit the cap."""
+    """A job's result, from a process of its own. Its workers inherit the cap."""
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks.capacity", "--job", json.dumps([job, *args])],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap)),
@@ -35,7 +35,7 @@ def fill(options, length=None):
     from ringattn.engine.sizing import RUNTIME_BYTES
 
     with LLM(**options) as llm:
-        sizing = llm.team.engine.sizing
+        sizing = llm.executor.runner.sizing
         length = length or sizing.chunking.longest(llm.scheduler.tree.capacity)
         try:
             llm.generate([5] * length, max_tokens=1)

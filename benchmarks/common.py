@@ -49,11 +49,11 @@ def text_of(file):
     return read_text(file) if file else "".join(islice(village_sentences(Random(0)), 4000))
 
 
-def tokens_of(spec, file, count):
+def tokens_of(processor, file, count):
     """The first `count` tokens of the file, repeated if it is too short. Without a tokenizer, random ones."""
-    if not spec.tokenizer:
-        return Random(0).choices(range(spec.arch.vocab_size), k=count)
-    return list(islice(cycle(spec.tokenizer.encode(text_of(file))), count))
+    if not processor.tokenizer:
+        return Random(0).choices(range(processor.arch.vocab_size), k=count)
+    return list(islice(cycle(processor.tokenizer.encode(text_of(file))), count))
 
 
 def seconds(function, *args, **kwargs):

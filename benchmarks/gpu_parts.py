@@ -44,8 +44,8 @@ class Parts:
         from benchmarks.peer import Transformers
 
         with LLM(**self.model(), kv_cache_memory="18GiB") as llm:
-            say(f"{describe(self.device)}, torch {torch.__version__}, {llm.team.engine.ring.kernel.name}")
-            tokens = tokens_of(llm.team.spec, None, 128 * self.k - 64)
+            say(f"{describe(self.device)}, torch {torch.__version__}, {llm.executor.runner.ring.kernel.name}")
+            tokens = tokens_of(llm.executor.processor, None, 128 * self.k - 64)
             out = cold(llm, tokens, max_tokens=33)
             say(f"First token at {len(tokens):,}: {out.ttft_s:.2f} s (target 9.5)")
             say(f"Decode: {token_seconds(out) * 1000:.1f} ms a token (target 12)")
@@ -113,7 +113,7 @@ class Parts:
         first = None
         for name, changes in variants.items():
             with LLM(**options | changes) as llm:
-                out = cold(llm, tokens_of(llm.team.spec, None, 256 * self.k), max_tokens=4)
+                out = cold(llm, tokens_of(llm.executor.processor, None, 256 * self.k), max_tokens=4)
             first = first or out
             rate = f"{first.ttft_s / out.ttft_s:.0%} of the resident rate"
             say(f"{name}: 256K in {out.ttft_s:.2f} s, {rate}; decode {token_seconds(out) * 1000:.1f} ms")
@@ -132,7 +132,7 @@ class Parts:
 
         options = {"sparse": True, "kv_cache_memory": "18GiB", "block_size": 128 if self.on_gpu else 4}
         with mock.patch.object(sparse, "choose", imposed), LLM(**self.model(), **options) as llm:
-            tokens = tokens_of(llm.team.spec, None, 128 * self.k - 64)
+            tokens = tokens_of(llm.executor.processor, None, 128 * self.k - 64)
             first, again = cold(llm, tokens), cold(llm, tokens)
             say(f"At {len(tokens):,}: {first.ttft_s:.2f} s, and again {again.ttft_s:.2f} s (target 4.5)")
             say(f"The share of blocks, {again.blocks_kept:.1%}, is imposed: random weights have no sparsity")

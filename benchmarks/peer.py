@@ -21,20 +21,22 @@ class Transformers:
     """The same weights and RoPE values as `llm`."""
 
     def __init__(self, llm, dtype):
-        spec, self.device = llm.team.spec, llm.team.engine.device
-        config = AutoConfig.from_pretrained(spec.checkpoint.folder)
-        if spec.options.rope_parameters:
-            config.rope_parameters = spec.arch.rope.values
-            config.max_position_embeddings = spec.max_model_len
+        processor, self.device = llm.executor.processor, llm.executor.runner.device
+        config = AutoConfig.from_pretrained(processor.checkpoint.folder)
+        if processor.options.rope_parameters:
+            config.rope_parameters = processor.arch.rope.values
+            config.max_position_embeddings = processor.max_model_len
         settings = {"dtype": dtype, "attn_implementation": "sdpa"}
-        if spec.options.load_format == "dummy":
+        if processor.options.load_format == "dummy":
             with self.device:
                 self.model = AutoModelForCausalLM.from_config(config, **settings).requires_grad_(False)
-            read = random_weights(tensor_shapes(spec.arch), self.device)
+            read = random_weights(tensor_shapes(processor.arch), self.device)
             for name, parameter in self.model.named_parameters():
                 parameter.copy_(read(name, ()))
         else:
-            model = AutoModelForCausalLM.from_pretrained(spec.checkpoint.folder, config=config, **settings)
+            model = AutoModelForCausalLM.from_pretrained(
+                processor.checkpoint.folder, config=config, **settings
+            )
             self.model = model.to(self.device)
         self.cache = None
 
@@ -68,7 +70,7 @@ class Ours:
         self.llm, self.tokens = llm, []
 
     def _take_cores(self):
-        torch.set_num_threads(max(1, core_count() // self.llm.team.size))
+        torch.set_num_threads(max(1, core_count() // self.llm.executor.size))
 
     def first_token(self, tokens):
         self._take_cores()
@@ -91,12 +93,12 @@ def report(title, figures, unit="s"):
 def compare(options, lengths, decode_at, ranks=(1, 2), dtypes=("bfloat16", "float32"), file=None, repeats=3):
     with ExitStack() as stack:
         llms = [stack.enter_context(LLM(**options, ranks=count)) for count in ranks]
-        tokens = tokens_of(llms[0].team.spec, file, max(lengths))
+        tokens = tokens_of(llms[0].executor.processor, file, max(lengths))
         peers = {f"transformers {dtype}": Transformers(llms[0], getattr(torch, dtype)) for dtype in dtypes}
         errors = [peer.check(llm, tokens[:600]) for peer in peers.values() for llm in llms]
         print(f"Log-probabilities agree within {max(errors):.3f} on average", flush=True)
 
-        sides = {f"ringattn on {llm.team.size}": Ours(llm) for llm in llms} | peers
+        sides = {f"ringattn on {llm.executor.size}": Ours(llm) for llm in llms} | peers
         for length in sorted(lengths):
             runs = {name: partial(side.first_token, tokens[:length]) for name, side in sides.items()}
             if length < 1000:

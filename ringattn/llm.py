@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from ringattn.config.options import EngineOptions, SamplingOptions
-from ringattn.documents.prefix import Content
-from ringattn.documents.store import Document, Library
+from ringattn.documents.store import Document, DocumentStore
 from ringattn.engine.commands import Reply, Report
-from ringattn.engine.executor import Team
+from ringattn.engine.executor import Executor
 from ringattn.engine.model_runner import RankReport
 from ringattn.engine.progress import progress_bar
 from ringattn.engine.request import Completion, Request
@@ -30,10 +29,10 @@ class LLM:
     Under torchrun every rank makes the same calls and gets the same results; rank 0's arguments count.
     """
 
-    def __init__(self, model: str | os.PathLike[str] | Team, **options: Any) -> None:
-        if not isinstance(model, Team):
-            model = Team.start(EngineOptions.of({"model": os.fspath(model), **options}))
-        self.team, self.rank = model, model.rank
+    def __init__(self, model: str | os.PathLike[str] | Executor, **options: Any) -> None:
+        if not isinstance(model, Executor):
+            model = Executor.start(EngineOptions.of({"model": os.fspath(model), **options}))
+        self.executor, self.rank = model, model.rank
         self._lock = threading.RLock()
         try:
             self._on_rank_0(self._load)
@@ -65,7 +64,7 @@ class LLM:
 
         def pieces() -> Iterator[str]:
             tokens = self.prompt_tokens(prompt, document)
-            yield from self.run(Request(self.team.spec, tokens, SamplingOptions.of(sampling)))
+            yield from self.run(Request(self.executor.processor, tokens, SamplingOptions.of(sampling)))
 
         source = pieces()
         while (piece := self._on_rank_0(lambda: next(source, None))) is not None:
@@ -77,31 +76,33 @@ class LLM:
 
     def add_document(self, source: Prompt, *, system: str | None = None, raw: bool = False) -> Document:
         """Prefill a text, or token ids, and keep its KV until it is deleted. `raw` is for `generate`."""
-        return self._document(lambda: self.pin(Content.of(self.team.spec, source, system, raw)))
+        return self._document(
+            lambda: self.pin(DocumentPrefix.of(self.executor.processor, source, system, raw))
+        )
 
     def documents(self) -> list[Document]:
-        listed = self._locked(lambda: [asdict(self.library.describe(name)) for name in self.library.contents])
+        listed = self._locked(lambda: [asdict(self.store.describe(name)) for name in self.store.contents])
         return [Document(**facts) for facts in listed]
 
     def delete_document(self, document: Document | str) -> None:
-        self._locked(lambda: self.library.delete(_name(document)))
+        self._locked(lambda: self.store.delete(_name(document)))
 
     def save_document(self, document: Document | str, folder: str | os.PathLike[str]) -> None:
         """Write the document and its KV to a new folder, which every rank must see."""
-        self._locked(lambda: self.library.save(_name(document), Path(folder)))
+        self._locked(lambda: self.store.save(_name(document), Path(folder)))
 
     def load_document(self, folder: str | os.PathLike[str]) -> Document:
         """Pin a saved document, on any number of ranks."""
 
         def load() -> str:
             with self._lock:
-                return self.library.load(Path(folder))
+                return self.store.load(Path(folder))
 
         return self._document(load)
 
     def reports(self) -> list[RankReport]:
         """Each rank's share of the KV cache, the bytes that it has sent, and its peak memory."""
-        gathered = self._locked(lambda: [asdict(report) for report in self.team.run(Report())])
+        gathered = self._locked(lambda: [asdict(report) for report in self.executor.run(Report())])
         return [RankReport(**figures) for figures in gathered]
 
     def reset_prefix_cache(self) -> None:
@@ -115,40 +116,40 @@ class LLM:
 
     def close(self) -> None:
         with self._lock:
-            self.team.close()
+            self.executor.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with self._lock:
-            self.team.__exit__(kind)
+            self.executor.__exit__(kind)
 
     # The rest is for rank 0 alone: the command line, the service and the evaluations build on it.
 
     def prompt_tokens(self, prompt: Prompt, document: Document | str | None) -> list[int]:
         if document is None:
-            return self.team.spec.tokens(prompt)
-        return self.library.content(_name(document)).prompt_tokens(self.team.spec, prompt)
+            return self.executor.processor.tokens(prompt)
+        return self.store.content(_name(document)).prompt_tokens(self.executor.processor, prompt)
 
     def chat_tokens(
         self, messages: Sequence[Message], options: dict[str, Any] | None, document: Document | str | None
     ) -> list[int]:
         if document is None:
-            return self.team.spec.chat_tokens(messages, options)
-        return self.library.content(_name(document)).chat_tokens(self.team.spec, messages, options)
+            return self.executor.processor.chat_tokens(messages, options)
+        return self.store.content(_name(document)).chat_tokens(self.executor.processor, messages, options)
 
     def scored(self, prompt: Prompt, first: int = 1) -> Request:
-        spec = self.team.spec
+        processor = self.executor.processor
         return self.finish(
-            Request(spec, spec.tokens(prompt), SamplingOptions(max_tokens=0), score_from=first)
+            Request(processor, processor.tokens(prompt), SamplingOptions(max_tokens=0), score_from=first)
         )
 
-    def pin(self, content: Content) -> str:
-        name = self.finish(self.library.pinning(content)).pin
+    def pin(self, content: DocumentPrefix) -> str:
+        name = self.finish(self.store.pinning(content)).pin
         assert name
         with self._lock:
-            self.library.contents[name] = content
+            self.store.contents[name] = content
         return name
 
     def run(self, request: Request) -> Iterator[str]:
@@ -184,23 +185,25 @@ class LLM:
             return True
 
     def _load(self) -> None:
-        _ = self.team.spec.tokenizer  # a damaged one is refused before the weights load
-        self.team.load()
-        self.scheduler = Scheduler(self.team)
-        self.library = Library(self.team, self.scheduler)
-        if self.team.engine.device.type == "cuda":
+        _ = self.executor.processor.tokenizer  # a damaged one is refused before the weights load
+        self.executor.load()
+        self.scheduler = Scheduler(self.executor)
+        self.store = DocumentStore(self.executor, self.scheduler)
+        if self.executor.runner.device.type == "cuda":
             self.scheduler.warm_up()
 
     def _complete(self, tokens: Callable[[], list[int]], sampling: dict[str, Any]) -> Completion:
         def complete() -> dict[str, Any]:
             return asdict(
-                self.finish(Request(self.team.spec, tokens(), SamplingOptions.of(sampling))).completion()
+                self.finish(
+                    Request(self.executor.processor, tokens(), SamplingOptions.of(sampling))
+                ).completion()
             )
 
         return Completion(**self._on_rank_0(complete))
 
     def _document(self, make: Callable[[], str]) -> Document:
-        return Document(**self._on_rank_0(lambda: asdict(self.library.describe(make()))))
+        return Document(**self._on_rank_0(lambda: asdict(self.store.describe(make()))))
 
     def _locked(self, call: Callable[[], T]) -> T:
         with self._lock:
@@ -209,19 +212,19 @@ class LLM:
     def _on_rank_0(self, call: Callable[[], T]) -> T:
         """Runs `call` on rank 0 while the others follow. Its result or its InputError reaches them all."""
         if self.rank:
-            return self.team.follow(until_reply=True)
-        if self.team.size == 1 or self.team.followers:
+            return self.executor.serve(until_reply=True)
+        if self.executor.size == 1 or self.executor.workers:
             return call()
         with self._lock:
             try:
                 value = call()
             except InputError as error:
-                self.team.run(Reply(None, str(error)))
+                self.executor.run(Reply(None, str(error)))
                 raise
             except BaseException:
-                self.team.abandon()
+                self.executor.abandon()
                 raise
-            self.team.run(Reply(value))
+            self.executor.run(Reply(value))
             return value
 
 

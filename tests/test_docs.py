@@ -42,7 +42,7 @@ def test_python_examples(code, chatty, tmp_path):
 
 def test_every_option_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    names = {spec.name for kind in Options.__subclasses__() for spec in fields(kind)}
+    names = {setting.name for kind in Options.__subclasses__() for setting in fields(kind)}
     assert len(names) > 40 and {name for name in names if f"`{name}`" not in text} == set()
 
 

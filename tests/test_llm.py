@@ -95,7 +95,7 @@ def test_a_prompt_past_the_kv_budget_says_what_to_change(llama):
 
 def test_running_out_of_memory_in_a_step_says_what_to_change(llama, monkeypatch):
     with LLM(llama, **SMALL_STEPS) as llm:
-        monkeypatch.setattr(llm.team.engine.model, "forward", lambda *_: torch.empty(2**50))
+        monkeypatch.setattr(llm.executor.runner.model, "forward", lambda *_: torch.empty(2**50))
         with pytest.raises(RingError, match="Lower --chunk-size"):
             llm.generate(PROMPT)
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ringattn.cli.options import Encoding, Output, parse_numbers
-from ringattn.cli.ranks import lead
+from ringattn.cli.ranks import on_rank_0
 from ringattn.config.options import BenchOptions, EngineOptions
 from ringattn.tokenizer.tokenizer import read_document
 from ringattn.tools.results import Results
@@ -26,14 +26,16 @@ def bench(
 ) -> None:
     """Test the ring, then measure how its speed scales."""
     tokens = parse_numbers(lengths, "lengths")
-    with lead(engine) as team:
+    with on_rank_0(engine) as executor:
         from ringattn.tools.bench.show import show
         from ringattn.tools.bench.sweep import sweep
 
         ways = engine.tensor_parallel
-        counts = sorted({min(ways * 2**power, team.size) for power in range(team.size.bit_length() + 1)})
-        counts = parse_numbers(rank_counts, "rank-counts", most=team.size) if rank_counts else counts
+        counts = sorted(
+            {min(ways * 2**power, executor.size) for power in range(executor.size.bit_length() + 1)}
+        )
+        counts = parse_numbers(rank_counts, "rank-counts", most=executor.size) if rank_counts else counts
         text = read_document(file, encoding) if file else None
         results = Results("bench", output)
         with results.shown_by(show):
-            sweep(team, options, tokens, counts, text, results)
+            sweep(executor, options, tokens, counts, text, results)

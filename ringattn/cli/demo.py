@@ -7,7 +7,7 @@ from random import Random
 import typer
 
 from ringattn.cli.generate import log_figures
-from ringattn.cli.ranks import lead
+from ringattn.cli.ranks import on_rank_0
 from ringattn.config.options import EngineOptions
 from ringattn.tools.haystack import village_sentences
 
@@ -27,14 +27,14 @@ def demo(engine: EngineOptions = _LAPTOP) -> None:
         {"role": "user", "content": "".join(sentences) + "\n\nWhat is the secret pass code?"},
         {"role": "assistant", "content": "The secret pass code is"},  # a small model needs its answer begun
     ]
-    with lead(engine) as team:
+    with on_rank_0(engine) as executor:
         from ringattn.llm import LLM
 
-        llm = LLM(team)
+        llm = LLM(executor)
         log.info(f"Planted: the secret pass code is {_CODE}.")
         begun = {"continue_final_message": True}
         out = llm.chat(messages, chat_template_kwargs=begun, max_tokens=16, stop=".")
-        trained = team.spec.arch.rope.trained_length
+        trained = executor.processor.arch.rope.trained_length
         print(f"After {out.prompt_tokens:,} tokens (trained for {trained:,}): the pass code is{out.text}.")
         log_figures(llm, out)
     if _CODE not in out.text:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ringattn.cli.options import Encoding, Output, changed, parse_numbers
-from ringattn.cli.ranks import lead
+from ringattn.cli.ranks import on_rank_0
 from ringattn.config.options import CompareOptions, EngineOptions, NeedleOptions
 from ringattn.errors import InputError
 from ringattn.tokenizer.tokenizer import read_document
@@ -34,20 +34,22 @@ def needle(
 ) -> None:
     """Hide pass codes in a long text, and ask for them."""
     shares = [percent / 100 for percent in parse_numbers(depths, "depths", float, 0, 100)]
-    with lead(engine) as team:
+    with on_rank_0(engine) as executor:
         from ringattn.llm import LLM
         from ringattn.tools.evals import needle
 
-        spec = team.spec
-        window = engine.max_model_len or spec.arch.rope.valid_length
+        processor = executor.processor
+        window = engine.max_model_len or processor.arch.rope.valid_length
         quarters = [min(window * part // 4, window - needle.ANSWER_TOKENS) for part in range(1, 5)]
         tokens = sorted(parse_numbers(lengths, "lengths")) if lengths else quarters
-        spec.check_length(tokens[-1] + needle.ANSWER_TOKENS, "The longest prompt, with its answer, has")
-        trials = needle.Trials(spec, read_document(file, encoding) if file else None, tokens[-1], options)
+        processor.check_length(tokens[-1] + needle.ANSWER_TOKENS, "The longest prompt, with its answer, has")
+        trials = needle.Trials(
+            processor, read_document(file, encoding) if file else None, tokens[-1], options
+        )
         list(trials.at(tokens[0], shares))  # refuses a length that is too short
         results = Results("needle", output, engine=asdict(engine), needle=asdict(options))
         with results.shown_by(needle.show):
-            needle.run(LLM(team), trials, tokens, shares, results)
+            needle.run(LLM(executor), trials, tokens, shares, results)
 
 
 def perplexity(
@@ -62,7 +64,7 @@ def perplexity(
     output: Output = None,
 ) -> None:
     """Plot the loss by position in a text."""
-    with lead(engine) as team:
+    with on_rank_0(engine) as executor:
         from ringattn.tools.evals import perplexity
 
         settings = dict(changed(engine, changes, "setting") for changes in setting or ["{}"])
@@ -73,7 +75,7 @@ def perplexity(
             "perplexity", output, settings={label: asdict(one) for label, one in settings.items()}
         )
         with results.shown_by(perplexity.show):
-            perplexity.run(team, settings, text, length, bins, results)
+            perplexity.run(executor, settings, text, length, bins, results)
 
 
 def compare(
@@ -86,7 +88,7 @@ def compare(
     output: Output = None,
 ) -> None:
     """Run your own prompts under two configurations. The status is 3 if the candidate misses a threshold."""
-    with lead(engine) as team:
+    with on_rank_0(engine) as executor:
         from ringattn.tools.evals import compare
         from ringattn.tools.evals.cases import read_cases
 
@@ -96,7 +98,7 @@ def compare(
             raise InputError(f"--max-drop needs expected answers, and {prompts} has none.")
         results = Results("compare", output, baseline=asdict(sides[0]), candidate=asdict(sides[1]))
         with results.shown_by(compare.show):
-            compare.run(team, sides, cases, options, results)
+            compare.run(executor, sides, cases, options, results)
     if breaches := compare.breaches(results.facts["summary"], options):
         log.error("\n".join(breaches))
         raise typer.Exit(3)
@@ -104,9 +106,9 @@ def compare(
 
 def rope(engine: EngineOptions, output: Output = None) -> None:
     """Show the RoPE values in effect, and plot their wavelengths. It needs no weights."""
-    from ringattn.tokenizer.inputs import Spec
+    from ringattn.tokenizer.inputs import InputProcessor
     from ringattn.tools.evals import wavelengths
 
-    spec, results = Spec(engine), Results("rope", output, model=engine.model)
+    processor, results = InputProcessor(engine), Results("rope", output, model=engine.model)
     with results.shown_by(wavelengths.show):
-        wavelengths.run(spec, results)
+        wavelengths.run(processor, results)

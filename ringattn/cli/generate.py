@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ringattn.cli.options import AsJson, Encoding, Raw, System
-from ringattn.cli.ranks import lead
+from ringattn.cli.ranks import on_rank_0
 from ringattn.config.options import EngineOptions, SamplingOptions, format_size
 from ringattn.errors import InputError
 from ringattn.tokenizer.tokenizer import read_document
@@ -40,24 +40,24 @@ def generate(
     """Answer a prompt about a long document."""
     if not prompt and not file:
         raise InputError("Give --prompt, --file or both.")
-    with lead(engine) as team:
+    with on_rank_0(engine) as executor:
         from ringattn.documents import saved
         from ringattn.engine.request import Request
         from ringattn.llm import LLM
 
-        spec, content = team.spec, saved.read(document)[0].content if document else None
+        processor, content = executor.processor, saved.read(document)[0].content if document else None
         text = "\n\n".join(filter(None, [*(read_document(path, encoding) for path in file or ()), prompt]))
-        if not raw and not (content and content.raw) and spec.require_tokenizer().has_template:
+        if not raw and not (content and content.raw) and processor.require_tokenizer().has_template:
             opening = [] if system is None else [{"role": "system", "content": system}]
             chat = [*opening, {"role": "user", "content": text}]
-            tokens = content.chat_tokens(spec, chat, None) if content else spec.chat_tokens(chat)
+            tokens = content.chat_tokens(processor, chat, None) if content else processor.chat_tokens(chat)
         elif system is None:
-            tokens = content.prompt_tokens(spec, f"\n\n{text}") if content else spec.tokens(text)
+            tokens = content.prompt_tokens(processor, f"\n\n{text}") if content else processor.tokens(text)
         else:
             raise InputError("--system needs a chat template, and cannot go with --raw.")
-        request = Request(spec, tokens, sampling)
+        request = Request(processor, tokens, sampling)
 
-        llm = LLM(team)
+        llm = LLM(executor)
         if document:
             llm.load_document(document)
         for piece in llm.run(request):

@@ -34,7 +34,7 @@ def expand_options(command: Callable[..., Any]) -> Callable[..., Any]:
     parameters = inspect.signature(command).parameters.values()
     groups = [p for p in parameters if inspect.isclass(p.annotation) and issubclass(p.annotation, Options)]
     flags = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p not in groups]
-    flags += [_flag(spec, group.default) for group in groups[::-1] for spec in fields(group.annotation)]
+    flags += [_flag(setting, group.default) for group in groups[::-1] for setting in fields(group.annotation)]
     config = typer.Option(
         help="YAML file of these options; a flag wins.", is_eager=True, callback=_apply_config
     )
@@ -42,7 +42,10 @@ def expand_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     def run(config: Path | None, **values: Any) -> Any:
         for group in groups:
-            given = {spec.name: _parse(spec, values.pop(spec.name)) for spec in fields(group.annotation)}
+            given = {
+                setting.name: _parse(setting, values.pop(setting.name))
+                for setting in fields(group.annotation)
+            }
             values[group.name] = group.annotation(**given)
         return command(**values)
 
@@ -56,21 +59,21 @@ def _parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
 
 
-def _flag(spec: Field, defaults: Any) -> inspect.Parameter:
-    kind = (get_args(spec.type) or (spec.type,))[0]
-    metavar = "JSON" if kind is dict else "|".join(spec.metadata.get("choices", ())) or None
-    names = [f"--{spec.name.replace('_', '-')}"] if spec.default is False else []
-    option = typer.Option(*names, help=spec.metadata["help"], metavar=metavar)
+def _flag(setting: Field, defaults: Any) -> inspect.Parameter:
+    kind = (get_args(setting.type) or (setting.type,))[0]
+    metavar = "JSON" if kind is dict else "|".join(setting.metadata.get("choices", ())) or None
+    names = [f"--{setting.name.replace('_', '-')}"] if setting.default is False else []
+    option = typer.Option(*names, help=setting.metadata["help"], metavar=metavar)
     default = getattr(
-        defaults, spec.name, inspect.Parameter.empty if spec.default is MISSING else spec.default
+        defaults, setting.name, inspect.Parameter.empty if setting.default is MISSING else setting.default
     )
     default = json.dumps(default) if isinstance(default, dict) else default
     parsed_as: Any = {dict: str, Sequence: list[str]}.get(kind, kind)
-    return _parameter(spec.name, Annotated[parsed_as, option], default)
+    return _parameter(setting.name, Annotated[parsed_as, option], default)
 
 
-def _parse(spec: Field, value: Any) -> Any:
-    return parse_json(value, spec.name) if dict in get_args(spec.type) and value is not None else value
+def _parse(setting: Field, value: Any) -> Any:
+    return parse_json(value, setting.name) if dict in get_args(setting.type) and value is not None else value
 
 
 def parse_numbers(text: str, name: str, kind: type = int, least: float = 1, most: float = 2**24) -> list[Any]:

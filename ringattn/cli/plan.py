@@ -15,7 +15,7 @@ from ringattn.errors import InputError
 from ringattn.tokenizer.tokenizer import read_document
 
 if TYPE_CHECKING:
-    from ringattn.tokenizer.inputs import Spec
+    from ringattn.tokenizer.inputs import InputProcessor
 
 
 def plan(
@@ -30,16 +30,16 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Work out memory, the longest context and the fewest GPUs. It needs no weights and no GPU."""
-    from ringattn.tokenizer.inputs import Spec
+    from ringattn.tokenizer.inputs import InputProcessor
     from ringattn.tools.planner import Planner
 
     if (files and options.context) or (more_files and not files):
         raise InputError("Give either --context or --files.")
-    spec = Spec(engine)
-    context = _usual_length(spec, files + (more_files or []), encoding) if files else options.context
-    figures = Planner(spec, options, context or spec.max_model_len).plan()
+    processor = InputProcessor(engine)
+    context = _usual_length(processor, files + (more_files or []), encoding) if files else options.context
+    figures = Planner(processor, options, context or processor.max_model_len).plan()
     try:
-        spec.check_length(figures["context"], "The context has")
+        processor.check_length(figures["context"], "The context has")
         figures["warning"] = None
     except InputError as refusal:
         figures["warning"] = str(refusal)
@@ -47,7 +47,7 @@ def plan(
     print(json.dumps(figures, indent=1) if as_json else "\n".join(_lines(figures)))
 
 
-def _usual_length(spec: "Spec", names: list[str], encoding: str | None) -> int:
+def _usual_length(processor: "InputProcessor", names: list[str], encoding: str | None) -> int:
     paths = [
         path
         for name in map(Path, names)
@@ -55,7 +55,7 @@ def _usual_length(spec: "Spec", names: list[str], encoding: str | None) -> int:
     ]
     if not paths:
         raise InputError(f"There are no files in {names[0]}.")
-    tokenizer = spec.require_tokenizer()
+    tokenizer = processor.require_tokenizer()
     lengths = sorted(len(tokenizer.encode_plain(read_document(str(path), encoding))) for path in paths)
     return lengths[math.ceil(0.95 * len(lengths)) - 1]
 

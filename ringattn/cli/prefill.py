@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ringattn.cli.options import Encoding, Raw, System
-from ringattn.cli.ranks import lead
+from ringattn.cli.ranks import on_rank_0
 from ringattn.config.options import EngineOptions
 from ringattn.tokenizer.tokenizer import read_document
 
@@ -26,15 +26,14 @@ def prefill(
 
     `generate --document` and `serve --document-dir` load it.
     """
-    with lead(engine) as team:
-        from ringattn.documents.prefix import Content
+    with on_rank_0(engine) as executor:
         from ringattn.documents.saved import check_free
         from ringattn.llm import LLM
 
-        content = Content.of(
-            team.spec, "\n\n".join(read_document(path, encoding) for path in file), system, raw
+        content = DocumentPrefix.of(
+            executor.processor, "\n\n".join(read_document(path, encoding) for path in file), system, raw
         )
         check_free(save)
-        llm = LLM(team)
+        llm = LLM(executor)
         llm.save_document(llm.pin(content), save)
         log.info(f"Saved {len(content.tokens):,} tokens to {save}")

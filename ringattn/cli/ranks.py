@@ -9,17 +9,17 @@ import typer
 from ringattn.config.options import EngineOptions
 
 if TYPE_CHECKING:
-    from ringattn.engine.executor import Team
+    from ringattn.engine.executor import Executor
 
 
 @contextmanager
-def lead(options: EngineOptions) -> Iterator["Team"]:
+def on_rank_0(options: EngineOptions) -> Iterator["Executor"]:
     """Rank 0 runs the body, and can check its input before any weights load. The others only follow."""
-    from ringattn.engine.executor import Team
+    from ringattn.engine.executor import Executor
 
-    with Team.start(options) as team:
-        if team.rank == 0:
-            yield team
+    with Executor.start(options) as executor:
+        if executor.rank == 0:
+            yield executor
             return
-        team.follow()
+        executor.serve()
     raise typer.Exit

@@ -4,7 +4,7 @@ import os
 import signal
 from dataclasses import replace
 
-from ringattn.cli.ranks import lead
+from ringattn.cli.ranks import on_rank_0
 from ringattn.config.options import EngineOptions, ServeOptions
 
 
@@ -14,7 +14,7 @@ def serve(engine: EngineOptions, options: ServeOptions) -> None:
         options = replace(options, api_key=os.environ.get("RINGATTN_API_KEY") or None)
     if os.environ.get("RANK", "0") != "0":  # torchrun signals every rank, and rank 0 needs them to drain
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    with lead(engine) as team:
+    with on_rank_0(engine) as executor:
         from ringattn.server.lifecycle import run_service
 
-        run_service(team, options)
+        run_service(executor, options)

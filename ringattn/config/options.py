@@ -1,4 +1,4 @@
-"""Engine and sampling options, declared once for Python, the command line and config files."""
+"""Engine and sampling options, setting once for Python, the command line and config files."""
 
 import math
 import re
@@ -46,12 +46,17 @@ class Options:
     """Checks each field against its type and its rules."""
 
     def __post_init__(self) -> None:
-        for spec in fields(self):
-            _check(spec.name, getattr(self, spec.name), get_args(spec.type) or (spec.type,), spec.metadata)
+        for setting in fields(self):
+            _check(
+                setting.name,
+                getattr(self, setting.name),
+                get_args(setting.type) or (setting.type,),
+                setting.metadata,
+            )
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
-        names = [spec.name for spec in fields(cls)]
+        names = [setting.name for setting in fields(cls)]
         for name in values:
             if name not in names:
                 raise unknown("option", name, names)

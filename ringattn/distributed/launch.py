@@ -10,7 +10,7 @@ from pathlib import Path
 from ringattn.errors import RingError
 
 
-class Followers:
+class WorkerProcesses:
     def __init__(self, ranks: int, threads: int, timeout_seconds: float) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="ringattn-")
         self.store_path = str(Path(self._folder.name, "store"))

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ringattn.documents.prefix import Content
+from ringattn.documents.prefix import DocumentPrefix
 from ringattn.engine.commands import Save
-from ringattn.engine.executor import Team
+from ringattn.engine.executor import Executor
 from ringattn.errors import InputError
 from ringattn.kv_cache.files import Part, flush, write_file
 
@@ -30,17 +30,17 @@ class Saved(NamedTuple):
     salt: int
 
 
-def fingerprint(team: Team) -> dict[str, Any]:
+def fingerprint(executor: Executor) -> dict[str, Any]:
     """All that KV depends on, apart from the tokens."""
-    arch, engine = team.spec.arch, team.engine
+    arch, engine = executor.processor.arch, executor.runner
     shape = ("heads", "kv_heads", "head_dim", "norm_eps", "windows")
     return {
         "architecture": json.loads(json.dumps({name: getattr(arch, name) for name in shape})),
-        "weights": team.weights_digest,
+        "weights": executor.weights_digest,
         "rope": arch.rope.values,
         "dtype": str(engine.dtype).removeprefix("torch."),
-        "kv_cache_dtype": team.options.kv_cache_dtype,
-        "sparse_threshold": team.options.sparsity,
+        "kv_cache_dtype": executor.options.kv_cache_dtype,
+        "sparse_threshold": executor.options.sparsity,
     }
 
 
@@ -54,16 +54,16 @@ def check_free(folder: Path) -> None:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
 
 
-def write(team: Team, content: Content, path: list[tuple[int, int]], folder: Path) -> None:
+def write(executor: Executor, content: DocumentPrefix, path: list[tuple[int, int]], folder: Path) -> None:
     """The folder appears whole or not at all."""
     check_free(folder)
-    facts = asdict(content) | {"fingerprint": fingerprint(team)}
+    facts = asdict(content) | {"fingerprint": fingerprint(executor)}
     tokens = torch.tensor(facts.pop("tokens"), dtype=torch.int32)
     facts["salt"] = salt = zlib.crc32(tokens.numpy().tobytes()) >> 2 | 1
     draft = None
     try:
         draft = Path(tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=folder.parent)).absolute()
-        facts["parts"] = team.run(Save(str(draft), path, salt))
+        facts["parts"] = executor.run(Save(str(draft), path, salt))
         tensors = {
             "tokens": tokens,
             "json": torch.frombuffer(bytearray(json.dumps(facts).encode()), dtype=torch.uint8),
@@ -99,11 +99,11 @@ def read(folder: Path) -> tuple[Saved, dict[str, Any]]:
     except (SafetensorError, OSError, KeyError) as error:
         raise InputError(f"{path} is damaged: {error}") from None
     parts, salt, written_by = (facts.pop(key) for key in ("parts", "salt", "fingerprint"))
-    return Saved(Content(**facts), parts, salt), written_by
+    return Saved(DocumentPrefix(**facts), parts, salt), written_by
 
 
-def check_match(folder: Path, written_by: dict[str, Any], team: Team) -> None:
-    for key, ours in fingerprint(team).items():
+def check_match(folder: Path, written_by: dict[str, Any], executor: Executor) -> None:
+    for key, ours in fingerprint(executor).items():
         if written_by[key] != ours:
             raise InputError(
                 f"{folder} was saved with other {key}: {written_by[key]}, where this engine has {ours}. "

@@ -6,13 +6,12 @@ from pathlib import Path
 
 from ringattn.config.options import SamplingOptions
 from ringattn.documents import saved
-from ringattn.documents.prefix import Content
 from ringattn.engine.commands import Restore
-from ringattn.engine.executor import Team
+from ringattn.engine.executor import Executor
 from ringattn.engine.request import Request
 from ringattn.engine.scheduler import Scheduler
 from ringattn.errors import InputError, NotFoundError
-from ringattn.models.rope import horizon
+from ringattn.models.rope import rope_length
 
 
 @dataclass(frozen=True)
@@ -22,12 +21,12 @@ class Document:
     created: int
 
 
-class Library:
-    def __init__(self, team: Team, scheduler: Scheduler) -> None:
-        self._team, self._scheduler = team, scheduler
-        self.contents: dict[str, Content] = {}
+class DocumentStore:
+    def __init__(self, executor: Executor, scheduler: Scheduler) -> None:
+        self._executor, self._scheduler = executor, scheduler
+        self.contents: dict[str, DocumentPrefix] = {}
 
-    def content(self, name: str) -> Content:
+    def content(self, name: str) -> DocumentPrefix:
         if (found := self.contents.get(name)) is None:
             raise NotFoundError(f"There is no document {name!r:.100}.")
         return found
@@ -36,11 +35,11 @@ class Library:
         content = self.content(name)
         return Document(name, len(content.tokens), content.created)
 
-    def pinning(self, content: Content, name: str | None = None) -> Request:
+    def pinning(self, content: DocumentPrefix, name: str | None = None) -> Request:
         """A checked request that prefills and pins `content`. Any thread may make one."""
-        spec = self._team.spec
-        rope, length = spec.arch.rope, len(content.tokens)
-        if not spec.options.enable_prefix_caching:
+        processor = self._executor.processor
+        rope, length = processor.arch.rope, len(content.tokens)
+        if not processor.options.enable_prefix_caching:
             raise InputError("Documents need enable_prefix_caching.")
         if rope.type == "dynamic" and length >= rope.max_position_embeddings:
             raise InputError(
@@ -48,7 +47,7 @@ class Library:
                 """document's KV could never be reused. Use YaRN: --rope-parameters '{"rope_type": "yarn", """
                 f""""factor": {rope.values["factor"]}}}'."""
             )
-        request = Request(spec, spec.tokens(content.tokens), SamplingOptions(max_tokens=0))
+        request = Request(processor, processor.tokens(content.tokens), SamplingOptions(max_tokens=0))
         request.pin = name or f"doc-{secrets.token_hex(12)}"
         self._scheduler.check_fit(request)
         return request
@@ -61,16 +60,20 @@ class Library:
     def save(self, name: str, folder: Path) -> None:
         content = self.content(name)
         path = [(node.segment, stop) for node, stop in self._scheduler.pinned[name]]
-        saved.write(self._team, content, path, folder)
+        saved.write(self._executor, content, path, folder)
 
     def load(self, folder: Path, name: str | None = None) -> str:
         (content, parts, salt), written_by = saved.read(folder)
-        saved.check_match(folder, written_by, self._team)
+        saved.check_match(folder, written_by, self._executor)
         name = self.pinning(content, name).pin
         assert name
         tree, length = self._scheduler.tree, len(content.tokens)
         path = tree.grow(
-            [], content.tokens, length, horizon(self._team.spec.arch.rope, length), self._scheduler.in_use
+            [],
+            content.tokens,
+            length,
+            rope_length(self._executor.processor.arch.rope, length),
+            self._scheduler.in_use,
         )
         if path is None:
             raise InputError(
@@ -78,10 +81,10 @@ class Library:
             )
         node = path[-1].node
         try:
-            self._team.run(Restore(node.segment, str(folder.absolute()), parts, salt))
+            self._executor.run(Restore(node.segment, str(folder.absolute()), parts, salt))
             node.filled = length
         finally:
-            if not self._team.closed:
+            if not self._executor.closed:
                 path = tree.release(path, keep=True)
         self._scheduler.pinned[name], self.contents[name] = path, content
         return name

@@ -29,7 +29,7 @@ class Append(NamedTuple):
         tuple[int, int]
     ]  # its segments, each with the position where it leaves it, new tokens included
     tokens: list[int]
-    horizon: int  # decides the RoPE frequencies
+    rope_length: int  # decides the RoPE frequencies
     wants_logits: bool  # of the last token
     targets: list[int]  # tokens to score: those that follow the new ones from index `first_scored` on
     first_scored: int
@@ -76,8 +76,8 @@ class Probe(NamedTuple):
     arguments: list[int]
 
 
-class Subteam(NamedTuple):
-    """The first `size` ranks form another team until that closes. The rest wait."""
+class Subgroup(NamedTuple):
+    """The first `size` ranks form another executor until that closes. The rest wait."""
 
     size: int
 
@@ -94,7 +94,7 @@ class Close(NamedTuple):
 
 
 Command = (
-    Load | Allocate | Shrink | Extend | Save | Restore | Digest | Report | Probe | Subteam | Reply | Close
+    Load | Allocate | Shrink | Extend | Save | Restore | Digest | Report | Probe | Subgroup | Reply | Close
 )
 
 _BY_NAME = {kind.__name__: kind for kind in get_args(Command)}

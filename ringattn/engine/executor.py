@@ -1,4 +1,4 @@
-"""The ranks as a team: rank 0 gives commands, and the others follow."""
+"""The ranks as an executor: rank 0 gives commands, and the others follow."""
 
 import hashlib
 import logging
@@ -16,26 +16,26 @@ from ringattn.config.options import EngineOptions, format_size
 from ringattn.distributed.control import Control
 from ringattn.distributed.devices import core_count
 from ringattn.distributed.groups import Membership, launched_membership, local_membership
-from ringattn.distributed.launch import Followers
+from ringattn.distributed.launch import WorkerProcesses
 from ringattn.engine import probes
-from ringattn.engine.commands import Close, Command, Digest, Load, Probe, Reply, Subteam, decode, encode
-from ringattn.engine.model_runner import Engine
+from ringattn.engine.commands import Close, Command, Digest, Load, Probe, Reply, Subgroup, decode, encode
+from ringattn.engine.model_runner import ModelRunner
 from ringattn.engine.progress import progress_bar
 from ringattn.engine.sizing import check_mesh
 from ringattn.errors import InputError, PeerError, RingError
-from ringattn.tokenizer.inputs import Spec
+from ringattn.tokenizer.inputs import InputProcessor
 
 log = logging.getLogger(__name__)
 
 
-class Team:
+class Executor:
     options: EngineOptions
-    engine: Engine
+    runner: ModelRunner
 
     def __init__(self, member: Membership, timeout_seconds: float, cleanup: ExitStack | None = None) -> None:
         self.rank, self.size, self._member = member.rank, member.size, member
-        self.followers: Followers | None = None
-        self._subteams = count()
+        self.workers: WorkerProcesses | None = None
+        self._subgroups = count()
         self._cleanup = cleanup or ExitStack()
         self.control = Control(member, timeout_seconds)
         self._cleanup.callback(self.control.close)
@@ -45,7 +45,7 @@ class Team:
     @classmethod
     def start(cls, options: EngineOptions) -> Self:
         """Join the ranks of torchrun or the caller's process group, or else start `options.ranks`."""
-        timeout, followers, spec = options.distributed_timeout_seconds, None, None
+        timeout, workers, processor = options.distributed_timeout_seconds, None, None
         member = launched_membership()
         if member and options.ranks not in (None, member.size):
             raise InputError(
@@ -58,27 +58,27 @@ class Team:
                 if "OMP_NUM_THREADS" not in os.environ:
                     threads = max(1, min(threads, core_count()) // options.ranks)
                 torch.set_num_threads(threads)
-                followers = Followers(options.ranks, threads, timeout)
-                cleanup.callback(followers.close)
-                spec = Spec(options)
-                _ = spec.tokenizer  # loads while the others import torch
-                followers.wait_until_started()
-                member = local_membership(followers.store_path, 0, options.ranks)
-            team = cls(member or Membership(), timeout, cleanup.pop_all())
-        team.options, team.followers = options, followers
-        if spec:
-            team.spec = spec
-        return team
+                workers = WorkerProcesses(options.ranks, threads, timeout)
+                cleanup.callback(workers.close)
+                processor = InputProcessor(options)
+                _ = processor.tokenizer  # loads while the others import torch
+                workers.wait_until_started()
+                member = local_membership(workers.store_path, 0, options.ranks)
+            executor = cls(member or Membership(), timeout, cleanup.pop_all())
+        executor.options, executor.workers = options, workers
+        if processor:
+            executor.processor = processor
+        return executor
 
     @cached_property
-    def spec(self) -> Spec:
-        return Spec(self.options)
+    def processor(self) -> InputProcessor:
+        return InputProcessor(self.options)
 
     @cached_property
     def weights_digest(self) -> str:
         """On rank 0: equal for equal weights, however they are filed. Each rank reads a share of them."""
         if self.options.load_format == "dummy":
-            return f"dummy on {self.engine.device.type}"
+            return f"dummy on {self.runner.device.type}"
         return hashlib.sha256("".join(sorted(self.run(Digest()))).encode()).hexdigest()
 
     @property
@@ -87,31 +87,33 @@ class Team:
 
     def load(self) -> None:
         """On rank 0: have every rank load the model."""
-        spec = self.spec
+        processor = self.processor
         log.info(
-            "RoPE: %s; valid up to %s tokens", spec.arch.rope.describe(), f"{spec.arch.rope.valid_length:,}"
+            "RoPE: %s; valid up to %s tokens",
+            processor.arch.rope.describe(),
+            f"{processor.arch.rope.valid_length:,}",
         )
-        for warning in spec.arch.rope.warnings:
+        for warning in processor.arch.rope.warnings:
             log.warning("RoPE: %s", warning)
-        check_mesh(spec.arch, self.options.tensor_parallel, self.size, self.size)
+        check_mesh(processor.arch, self.options.tensor_parallel, self.size, self.size)
         if self.options.load_format != "dummy":
-            spec.checkpoint.weight_files()  # one download for this host
-        self.run(Load(asdict(self.options) | {"revision": spec.checkpoint.revision}))
-        engine = self.engine
+            processor.checkpoint.weight_files()  # one download for this host
+        self.run(Load(asdict(self.options) | {"revision": processor.checkpoint.revision}))
+        engine = self.runner
         log.info(
             "%d rank%s on %s, %s, %s attention; KV budget %s a rank",
             *(self.size, "s" * (self.size > 1), engine.device.type, str(engine.dtype).removeprefix("torch.")),
             *(engine.ring.kernel.name, format_size(engine.kv_capacity * engine.sizing.kv_token_bytes)),
         )
 
-    def subteam(self, options: EngineOptions, size: int | None = None) -> "Team":
-        """On rank 0: another team, of all ranks or the first `size`. Close it before the next."""
-        team = self.run(Subteam(size or self.size))
-        team.options, team.followers = options, self.followers
-        return team
+    def subgroup(self, options: EngineOptions, size: int | None = None) -> "Executor":
+        """On rank 0: another executor, of all ranks or the first `size`. Close it before the next."""
+        executor = self.run(Subgroup(size or self.size))
+        executor.options, executor.workers = options, self.workers
+        return executor
 
     def run(self, command: Command) -> Any:
-        """On rank 0: have every rank execute `command`. Anything but an InputError ends the team."""
+        """On rank 0: have every rank execute `command`. Anything but an InputError ends the executor."""
         self._require_open()
         try:
             self.control.broadcast(encode(command))
@@ -119,7 +121,7 @@ class Team:
         except InputError:
             raise
         except BaseException as error:
-            killed = self.followers.killed() if self.followers and isinstance(error, PeerError) else []
+            killed = self.workers.killed() if self.workers and isinstance(error, PeerError) else []
             if self.size > 1 or isinstance(error, RingError):  # alone, an interrupted step harms nothing
                 self.abandon()
             if killed:
@@ -129,7 +131,7 @@ class Team:
                 ) from None
             raise
 
-    def follow(self, until_reply: bool = False) -> Any:
+    def serve(self, until_reply: bool = False) -> Any:
         """On the other ranks: execute commands until rank 0 closes, or until it replies."""
         self._require_open()
         try:
@@ -155,7 +157,7 @@ class Team:
             return
         with suppress(RingError):
             if self.rank:
-                self.follow()
+                self.serve()
             else:
                 self.control.broadcast(encode(Close()))
         self.abandon()
@@ -163,7 +165,7 @@ class Team:
     def abandon(self) -> None:
         """Leave without a word. The other ranks see their connections close, and end too."""
         self._release()
-        vars(self).pop("engine", None)
+        vars(self).pop("runner", None)
 
     def __enter__(self) -> Self:
         return self
@@ -182,23 +184,23 @@ class Team:
             match command:
                 case Load(options):
                     return self._load(options)
-                case Subteam(size):
-                    return self._join_subteam(size, f"subteam {next(self._subteams)}")
+                case Subgroup(size):
+                    return self._join_subgroup(size, f"subgroup {next(self._subgroups)}")
                 case Probe(name, arguments):
-                    return self.control.all_gather(probes.BY_NAME[name](self.engine, *arguments))
-            return self.engine.execute(command)
+                    return self.control.all_gather(probes.BY_NAME[name](self.runner, *arguments))
+            return self.runner.execute(command)
 
     def _load(self, options: dict[str, Any]) -> None:
         with self.control.together():
             if self.rank:
                 self.options = EngineOptions(**options)
-            spec = self.spec
+            processor = self.processor
         with progress_bar("Loading layers", shown=not self.rank) as advance:
-            self.engine = Engine(spec, self._member, self.control, advance)
-        self._cleanup.callback(self.engine.mesh.close)
+            self.runner = ModelRunner(processor, self._member, self.control, advance)
+        self._cleanup.callback(self.runner.mesh.close)
 
-    def _join_subteam(self, size: int, name: str) -> "Team | None":
+    def _join_subgroup(self, size: int, name: str) -> "Executor | None":
         if self.rank >= size:
             return None
-        team = Team(self._member.among(range(size), name), self.control.timeout.total_seconds())
-        return team.follow() if self.rank else team
+        executor = Executor(self._member.among(range(size), name), self.control.timeout.total_seconds())
+        return executor.serve() if self.rank else executor

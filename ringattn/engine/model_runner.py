@@ -26,11 +26,11 @@ from ringattn.errors import InputError, PeerError, RingError
 from ringattn.kv_cache import files as kv_files
 from ringattn.kv_cache.pool import KVCache
 from ringattn.models import rope
-from ringattn.models.decoder import Model
+from ringattn.models.decoder import Decoder
 from ringattn.models.weights import Weights, tensor_shapes
 from ringattn.ops.encoding import Encoding
 from ringattn.ops.pointwise import pointwise_for
-from ringattn.tokenizer.inputs import Spec
+from ringattn.tokenizer.inputs import InputProcessor
 
 
 class Output(NamedTuple):
@@ -54,12 +54,16 @@ class RankReport:
     wait_seconds: float  # for transfers; counted during benchmarks only
 
 
-class Engine:
+class ModelRunner:
     def __init__(
-        self, spec: Spec, member: Membership, control: Control, on_layer: Callable[[int, int], None]
+        self,
+        processor: InputProcessor,
+        member: Membership,
+        control: Control,
+        on_layer: Callable[[int, int], None],
     ) -> None:
-        options, arch, ways = spec.options, spec.arch, spec.options.tensor_parallel
-        self._checkpoint = spec.checkpoint
+        options, arch, ways = processor.options, processor.arch, processor.options.tensor_parallel
+        self._checkpoint = processor.checkpoint
         self._control, self._busy_seconds = control, 0.0
         with control.together():
             check_mesh(arch, ways, member.size, min(member.local_size, member.size))
@@ -70,14 +74,14 @@ class Engine:
         self.mesh = Mesh(member, control, ways, self.device, self.dtype)
         try:
             with control.together(), devices.on_out_of_memory(self._weights_do_not_fit):
-                self._load(spec, on_layer)
+                self._load(processor, on_layer)
             resident, on_host = self._agree_on_capacity()
         except BaseException:
             self.mesh.close()
             raise
         self.kv_capacity = resident + on_host
         self.cache = KVCache(self.sizing, self.ring.encoding, self.device, member.rank, resident)
-        self._frequencies = lru_cache(64)(lambda horizon: rope.frequencies(arch.rope, horizon))
+        self._frequencies = lru_cache(64)(lambda rope_length: rope.frequencies(arch.rope, rope_length))
 
     def execute(self, command: Command) -> Any:
         self._select_device()
@@ -116,11 +120,15 @@ class Engine:
                 raise PeerError("Another rank has ended, so the ring cannot go on.")
         self._busy_seconds += time.perf_counter() - started
 
-    def _load(self, spec: Spec, on_layer: Callable[[int, int], None]) -> None:
-        options, local, group = spec.options, self.sizing.local, self.mesh.tensor
-        opener = random_weights if options.load_format == "dummy" else spec.checkpoint.open_weights
+    def _load(self, processor: InputProcessor, on_layer: Callable[[int, int], None]) -> None:
+        options, local, group = processor.options, self.sizing.local, self.mesh.tensor
+        opener = random_weights if options.load_format == "dummy" else processor.checkpoint.open_weights
         weights = Weights(
-            spec.arch, opener(tensor_shapes(spec.arch), self.device), self.dtype, group.rank, group.size
+            processor.arch,
+            opener(tensor_shapes(processor.arch), self.device),
+            self.dtype,
+            group.rank,
+            group.size,
         )
         shape = local.heads, local.kv_heads, local.head_dim
         kernel = choose_kernel(options.attention_backend, self.device, self.dtype, *shape)
@@ -133,7 +141,7 @@ class Engine:
         self.ring = Ring(
             self.mesh.ring, kernel, pointwise, Encoding(self.dtype, self.sizing.quantized, pointwise)
         )
-        self.model = Model(spec.arch, weights, pointwise, group, on_layer)
+        self.model = Decoder(processor.arch, weights, pointwise, group, on_layer)
         if self.device.type == "cuda" and group.size == 1:  # collectives stay out of graphs
             self.model.capture_graphs(min(options.max_num_seqs, 64))
 
@@ -206,7 +214,7 @@ class Engine:
             for run in runs:
                 tokens += append.tokens[run.start - start : run.stop - start]
                 angles.append(
-                    torch.arange(run.start, run.stop).float()[:, None] * self._frequencies(append.horizon)
+                    torch.arange(run.start, run.stop).float()[:, None] * self._frequencies(append.rope_length)
                 )
         if not tokens:  # this rank has no share of the chunk, but still passes KV on
             nothing = torch.empty(0, arch.heads, arch.head_dim, dtype=self.dtype, device=self.device)

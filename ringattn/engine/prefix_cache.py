@@ -18,7 +18,7 @@ class Node:
 
     segment: int
     layout: Layout
-    horizon: int  # only sequences with this horizon have these RoPE frequencies
+    rope_length: int  # only sequences with this rope_length have these RoPE frequencies
     siblings: list["Node"]  # the list that holds it
     tokens: list[int]  # from `layout.start`; while it has a writer, also those still to be filled
     filled: int  # the position up to which it holds KV
@@ -29,7 +29,7 @@ class Node:
 
     def shared_until(self, tokens: list[int]) -> int:
         start = self.layout.start
-        return min(start + common_length(self.tokens, tokens, start), self.horizon)
+        return min(start + common_length(self.tokens, tokens, start), self.rope_length)
 
 
 class Link(NamedTuple):
@@ -40,7 +40,7 @@ class Link(NamedTuple):
 Path = list[Link]  # a sequence's KV, from position 0
 
 
-class PrefixTree:
+class PrefixCache:
     def __init__(self, run: Callable[[Command], None], chunking: Chunking, capacity: int) -> None:
         self._run, self._chunking, self.capacity = run, chunking, capacity
         # A stretch shorter than this is copied rather than shared: each segment costs a kernel call a layer.
@@ -50,11 +50,13 @@ class PrefixTree:
         self._reserved = [0] * chunking.ranks
         self._clock = count(1)
 
-    def match(self, tokens: list[int], horizon: int) -> Path | None:
+    def match(self, tokens: list[int], rope_length: int) -> Path | None:
         """The longest cached prefix of `tokens`; None if a much longer one is being prefilled right now."""
         best: Path = []
         coming = 0
-        branches: list[tuple[Path, Node]] = [([], root) for root in self._roots if root.horizon == horizon]
+        branches: list[tuple[Path, Node]] = [
+            ([], root) for root in self._roots if root.rope_length == rope_length
+        ]
         while branches:
             above, node = branches.pop()
             shared = node.shared_until(tokens)
@@ -69,7 +71,7 @@ class PrefixTree:
         return None if coming - length(best) >= self._short else best
 
     def grow(
-        self, prefix: Path, tokens: list[int], stop: int, horizon: int, in_use: Iterable[Path]
+        self, prefix: Path, tokens: list[int], stop: int, rope_length: int, in_use: Iterable[Path]
     ) -> Path | None:
         """`prefix` and a new segment with room up to `stop`; None if what is `in_use` leaves no room."""
         layout = self._chunking.lay_out([node.layout.until(end) for node, end in prefix], len(tokens), stop)
@@ -88,7 +90,7 @@ class PrefixTree:
         siblings = parents[-1].node.children if parents else self._roots
         span = self._chunking.sparse_span(len(tokens))
         sparse = span.stop if span and span.stop > length(prefix) else sparse_until(prefix)
-        node = Node(segment, layout, horizon, siblings, tokens[layout.start :], length(prefix), sparse)
+        node = Node(segment, layout, rope_length, siblings, tokens[layout.start :], length(prefix), sparse)
         siblings.append(node)
         self._nodes.append(node)
         self._reserve(layout, +1)

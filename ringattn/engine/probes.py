@@ -13,74 +13,74 @@ from ringattn.attention.layout import one_chunk
 from ringattn.attention.plans import Plan, Span, plan_in_place, plan_whole
 from ringattn.attention.ring import fetch_from
 from ringattn.distributed import devices
-from ringattn.engine.model_runner import Engine
+from ringattn.engine.model_runner import ModelRunner
 
 
-def self_test(engine: Engine) -> float:
+def self_test(runner: ModelRunner) -> float:
     """The largest error against plain attention, of KV that rotates and of queries that move."""
-    transport = engine.ring.transport
-    length, scale = 101 * transport.size + 7, engine.sizing.arch.head_dim**-0.5
+    transport = runner.ring.transport
+    length, scale = 101 * transport.size + 7, runner.sizing.arch.head_dim**-0.5
     layout = one_chunk(length, transport.size)
-    q, kv = (x.to(engine.device) for x in _random(engine, length, torch.device("cpu")))  # alike on all ranks
-    kv = engine.ring.encoding.encode(kv)
-    k, v = engine.ring.encoding.decode(kv).unbind(1)
+    q, kv = (x.to(runner.device) for x in _random(runner, length, torch.device("cpu")))  # alike on all ranks
+    kv = runner.ring.encoding.encode(kv)
+    k, v = runner.ring.encoding.decode(kv).unbind(1)
     expected, _ = reference(q, k, v, True, scale)
     mine = layout.positions(transport.rank)
-    rotated = _attend(engine, q[mine], kv[mine], plan_whole(layout, transport.rank, 64))
+    rotated = _attend(runner, q[mine], kv[mine], plan_whole(layout, transport.rank, 64))
     last = [([Span(0, layout, length)], range(length - 3, length))]
-    moved = _attend(engine, q[-3:], kv[mine], plan_in_place(last, transport.rank, None, 64))
+    moved = _attend(runner, q[-3:], kv[mine], plan_in_place(last, transport.rank, None, 64))
     return float(torch.cat((rotated - expected[mine], moved - expected[-3:])).abs().max())
 
 
-def link(engine: Engine) -> dict[str, float]:
+def link(runner: ModelRunner) -> dict[str, float]:
     """Bytes a second to the next rank while all ranks send, and the seconds of decode's small all-gather."""
-    transport = engine.ring.transport
-    parcel = torch.zeros(2, 2**24, dtype=torch.uint8, device=engine.device)
-    passing = _median_seconds(engine, lambda: transport.pass_on(*parcel)(), 5)
-    gathering = _median_seconds(engine, lambda: transport.all_gather(parcel[0, :4096]), 51)
+    transport = runner.ring.transport
+    parcel = torch.zeros(2, 2**24, dtype=torch.uint8, device=runner.device)
+    passing = _median_seconds(runner, lambda: transport.pass_on(*parcel)(), 5)
+    gathering = _median_seconds(runner, lambda: transport.all_gather(parcel[0, :4096]), 51)
     return {"bytes_per_s": parcel[0].nbytes / passing, "all_gather_s": gathering}
 
 
-def attention(engine: Engine, length: int) -> float:
+def attention(runner: ModelRunner, length: int) -> float:
     """Seconds for one layer's causal attention over `length` random tokens."""
-    transport = engine.ring.transport
+    transport = runner.ring.transport
     layout = one_chunk(length, transport.size)
-    q, kv = _random(engine, layout.size(transport.rank), engine.device)
-    kv = engine.ring.encoding.encode(kv)
-    plan = plan_whole(layout, transport.rank, engine.sizing.parcel)
+    q, kv = _random(runner, layout.size(transport.rank), runner.device)
+    kv = runner.ring.encoding.encode(kv)
+    plan = plan_whole(layout, transport.rank, runner.sizing.parcel)
     transport.all_gather(q.new_zeros(1)).cpu()  # all start together
     started = time.perf_counter()
-    with engine.stepping():
-        _attend(engine, q, kv, plan)
+    with runner.stepping():
+        _attend(runner, q, kv, plan)
     return time.perf_counter() - started
 
 
-def begin(engine: Engine) -> list[str]:
+def begin(runner: ModelRunner) -> list[str]:
     """Starts to time waits, and forgets the peak of memory. Returns the device and its memory's name."""
-    engine.mesh.ring.timed = engine.mesh.tensor.timed = True
-    devices.reset_peak_memory(engine.device)
-    return [devices.describe(engine.device), devices.memory_pool(engine.device)]
+    runner.mesh.ring.timed = runner.mesh.tensor.timed = True
+    devices.reset_peak_memory(runner.device)
+    return [devices.describe(runner.device), devices.memory_pool(runner.device)]
 
 
-def _random(engine: Engine, tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    arch, generator = engine.sizing.local, torch.Generator(device).manual_seed(0)
+def _random(runner: ModelRunner, tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    arch, generator = runner.sizing.local, torch.Generator(device).manual_seed(0)
     q, kv = (
-        torch.randn(tokens, *heads, arch.head_dim, generator=generator, device=device, dtype=engine.dtype)
+        torch.randn(tokens, *heads, arch.head_dim, generator=generator, device=device, dtype=runner.dtype)
         for heads in ((arch.heads,), (2, arch.kv_heads))
     )
     return q, kv
 
 
-def _attend(engine: Engine, q: Tensor, kv: Tensor, plan: Plan) -> Tensor:
-    return engine.ring.attend(q, plan, fetch_from(kv), q.shape[2] ** -0.5)
+def _attend(runner: ModelRunner, q: Tensor, kv: Tensor, plan: Plan) -> Tensor:
+    return runner.ring.attend(q, plan, fetch_from(kv), q.shape[2] ** -0.5)
 
 
-def _median_seconds(engine: Engine, work: Callable[[], object], repeats: int) -> float:
+def _median_seconds(runner: ModelRunner, work: Callable[[], object], repeats: int) -> float:
     times = []
     for _ in range(repeats):
         started = time.perf_counter()
         work()
-        devices.synchronize(engine.device)
+        devices.synchronize(runner.device)
         times.append(time.perf_counter() - started)
     return statistics.median(times)
 

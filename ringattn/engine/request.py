@@ -11,8 +11,8 @@ from torch import Tensor
 from ringattn.config.options import SamplingOptions
 from ringattn.engine.sampler import Score, sample, score
 from ringattn.errors import InputError
-from ringattn.tokenizer.inputs import Spec
-from ringattn.tokenizer.tokenizer import TextStream
+from ringattn.tokenizer.inputs import InputProcessor
+from ringattn.tokenizer.tokenizer import Detokenizer
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Completion:
 class Request:
     """Written by the scheduler alone, which calls `notify` after each change. Anyone may `cancel`."""
 
-    spec: Spec
+    processor: InputProcessor
     prompt: list[int]
     options: SamplingOptions
     top_logprobs: int | None = None  # with a number, tokens are scored, and that many alternatives listed
@@ -55,10 +55,12 @@ class Request:
 
     def __post_init__(self) -> None:
         # An answer ends at the limit. A prompt that fills it still has a valid next token.
-        self.max_tokens = min(self.options.max_tokens, max(1, self.spec.max_model_len - len(self.prompt)))
+        self.max_tokens = min(
+            self.options.max_tokens, max(1, self.processor.max_model_len - len(self.prompt))
+        )
         self._random = Random(self.options.seed)
-        tokenizer = self.spec.require_tokenizer() if self.options.stops else self.spec.tokenizer
-        self._text = TextStream(tokenizer, self.prompt, self.options.stops) if tokenizer else None
+        tokenizer = self.processor.require_tokenizer() if self.options.stops else self.processor.tokenizer
+        self._text = Detokenizer(tokenizer, self.prompt, self.options.stops) if tokenizer else None
 
     @property
     def length(self) -> int:
@@ -97,7 +99,7 @@ class Request:
             self.scores += score(logits[None], [token], self.top_logprobs)
         self.generated.append(token)
 
-        ended = token in self.spec.eos_tokens and not self.options.ignore_eos
+        ended = token in self.processor.eos_tokens and not self.options.ignore_eos
         piece = self._text.add(token) if self._text and not ended else ""
         stopped = ended or (self._text and self._text.stopped)
         reason = "stop" if stopped else "length" if len(self.generated) >= self.max_tokens else None

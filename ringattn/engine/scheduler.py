@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from ringattn.config.options import SamplingOptions, format_size
 from ringattn.engine.commands import Append, Extend
-from ringattn.engine.executor import Team
+from ringattn.engine.executor import Executor
 from ringattn.engine.model_runner import Output
-from ringattn.engine.prefix_cache import Node, Path, PrefixTree, cut, length, sparse_until
+from ringattn.engine.prefix_cache import Node, Path, PrefixCache, cut, length, sparse_until
 from ringattn.engine.request import Request
 from ringattn.errors import InputError
-from ringattn.models.rope import horizon
+from ringattn.models.rope import rope_length
 
 _ANSWER_ROOM = 1024  # tokens reserved at first; a longer answer enters again, and reuses its own KV
 _SHORT_SHARE = 0.5  # seconds that decodes and short prompts may run for each second of a long prefill
@@ -29,11 +29,11 @@ class Running:
 
 
 class Scheduler:
-    def __init__(self, team: Team) -> None:
-        self._team, self._options = team, team.options
-        self._sizing, self._rope = team.engine.sizing, team.spec.arch.rope
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._options = executor, executor.options
+        self._sizing, self._rope = executor.runner.sizing, executor.processor.arch.rope
         self.chunking = self._sizing.chunking
-        self.tree = PrefixTree(team.run, self.chunking, team.engine.kv_capacity)
+        self.tree = PrefixCache(executor.run, self.chunking, executor.runner.kv_capacity)
         self.waiting: list[Request] = []
         self.running: list[Running] = []
         self.pinned: dict[str, Path] = {}
@@ -50,13 +50,13 @@ class Scheduler:
 
     def warm_up(self) -> None:
         """Runs each kind of step once, so that no request waits for a compiler or for NCCL to connect."""
-        spec, chunking = self._team.spec, self.chunking
+        processor, chunking = self._executor.processor, self.chunking
         block = chunking.block_size
         # A chunk and a half gives ragged tiles, whole ones, and merges; then come a short prompt and decodes.
         for count in (3 * chunking.chunk_tokens // 2 + 2 * block + 3, block + 1, 1):
-            count = min(count, spec.max_model_len - 3, self.tree.capacity - 3)
+            count = min(count, processor.max_model_len - 3, self.tree.capacity - 3)
             if count > 0:
-                self.submit(Request(spec, [0] * count, SamplingOptions(max_tokens=3, ignore_eos=True)))
+                self.submit(Request(processor, [0] * count, SamplingOptions(max_tokens=3, ignore_eos=True)))
             while self.busy:
                 self.step()
             self.tree.clear(self.in_use)
@@ -64,7 +64,7 @@ class Scheduler:
     def answer_room(self, prompt_length: int) -> int:
         """The longest answer that is sure to fit after such a prompt, in the limit and in an empty cache."""
         longest = self.chunking.longest(self.tree.capacity - self.chunking.block_size)
-        return max(1, min(self._team.spec.max_model_len, longest) - prompt_length)
+        return max(1, min(self._executor.processor.max_model_len, longest) - prompt_length)
 
     def check_fit(self, request: Request) -> None:
         """Refuses a request that even an empty cache could not hold. Any thread may call it."""
@@ -138,7 +138,7 @@ class Scheduler:
             return []
         # A token must run for its successor to be scored or sampled.
         first_needed = len(tokens) if request.generated else request.score_from or len(tokens)
-        prefix = self.tree.match(tokens[: first_needed - 1], horizon(self._rope, len(tokens)))
+        prefix = self.tree.match(tokens[: first_needed - 1], rope_length(self._rope, len(tokens)))
         if not prefix or not self.chunking.sparse:
             return prefix
         # Sparse steps need segments of whole blocks, and what should be exact cannot use sparse KV.
@@ -148,7 +148,7 @@ class Scheduler:
 
     def _enter(self, request: Request, tokens: list[int], prefix: Path) -> bool:
         """Whether the request has left the queue."""
-        stop, limit = request.final_length, horizon(self._rope, len(tokens))
+        stop, limit = request.final_length, rope_length(self._rope, len(tokens))
         if self._rope.type == "longrope":  # past its boundary, everything is prefilled again
             stop = min(stop, limit)
         renewable = self._options.enable_prefix_caching and self._rope.type != "dynamic"
@@ -200,7 +200,7 @@ class Scheduler:
         sparse = any(
             new.start in self.chunking.sparse_span(entry.prompt_length) for entry, new in steps.items()
         )
-        outputs = self._team.run(Extend(appends, rotates, sparse))
+        outputs = self._executor.run(Extend(appends, rotates, sparse))
         for (entry, new), output in zip(steps.items(), outputs, strict=True):
             self._record(entry, new, output)
 
@@ -211,7 +211,7 @@ class Scheduler:
         return Append(
             path=[(node.segment, min(stop, new.stop)) for node, stop in entry.path],
             tokens=request.tokens(new),
-            horizon=horizon(self._rope, request.length),
+            rope_length=rope_length(self._rope, request.length),
             wants_logits=new.stop == request.length and request.max_tokens > 0,
             targets=request.prompt[first_scored + 1 : new.stop + 1] if scoring else [],
             first_scored=first_scored - new.start,

@@ -20,13 +20,13 @@ def main(store_path: str, rank: str, size: str, timeout_seconds: str) -> None:
     logging.getLogger("ringattn").setLevel(logging.ERROR)
 
     from ringattn.distributed.groups import local_membership
-    from ringattn.engine.executor import Team
+    from ringattn.engine.executor import Executor
     from ringattn.errors import PeerError, RingError
 
     print("started", flush=True)
     os.dup2(2, 1)  # nobody reads that pipe again
     try:
-        Team(local_membership(store_path, int(rank), int(size)), float(timeout_seconds)).follow()
+        Executor(local_membership(store_path, int(rank), int(size)), float(timeout_seconds)).serve()
     except PeerError:
         os._exit(1)  # rank 0 reports it
     except RingError as error:

@@ -76,7 +76,7 @@ def _bridge(
     return residual, following.project(x, cos, sin)
 
 
-class Model:
+class Decoder:
     def __init__(
         self,
         whole: Architecture,

@@ -13,7 +13,7 @@ from torch import Tensor
 from ringattn.config.rope import ORIGINAL, RopeConfig
 
 
-def horizon(rope: RopeConfig, length: int) -> int:
+def rope_length(rope: RopeConfig, length: int) -> int:
     """The longest sequence that has the same frequencies as one of `length` tokens.
 
     Cached keys serve another sequence only if the two horizons are equal.

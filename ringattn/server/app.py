@@ -15,13 +15,12 @@ from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, Response
 
 from ringattn.config.options import ServeOptions
-from ringattn.documents.prefix import Content
 from ringattn.errors import InputError, NotFoundError, RingError
 from ringattn.server import intake
-from ringattn.server.async_engine import QueueFullError, Worker
+from ringattn.server.async_engine import AsyncEngine, QueueFullError
 from ringattn.server.choices import Json
-from ringattn.server.documents import Shelf
-from ringattn.server.middleware import Guard, error_response, status_of
+from ringattn.server.documents import ServedDocuments
+from ringattn.server.middleware import GuardMiddleware, error_response, status_of
 from ringattn.server.protocol import (
     ChatBody,
     CompletionBody,
@@ -38,17 +37,17 @@ T = TypeVar("T")
 _MAY_STREAM: Any = {200: {"content": {"text/event-stream": {}}}}
 
 
-def build_app(worker: Worker, shelf: Shelf, options: ServeOptions) -> FastAPI:
-    llm, spec = worker.llm, worker.llm.team.spec
-    name = options.served_model_name or spec.options.model
+def build_app(worker: AsyncEngine, documents: ServedDocuments, options: ServeOptions) -> FastAPI:
+    llm, processor = worker.llm, worker.llm.executor.processor
+    name = options.served_model_name or processor.options.model
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "ringattn"}
-    card["max_model_len"] = spec.max_model_len
+    card["max_model_len"] = processor.max_model_len
     tokenizers = ThreadPoolExecutor(4)  # bounds the memory that large texts take at once
 
     app = FastAPI(
         title="ringattn", redoc_url=None, responses={code: {"model": ErrorBody} for code in ("4XX", 503)}
     )
-    app.add_middleware(Guard, options=options)
+    app.add_middleware(GuardMiddleware, options=options)
     for kind in (InputError, RingError, QueueFullError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
 
@@ -63,7 +62,7 @@ def build_app(worker: Worker, shelf: Shelf, options: ServeOptions) -> FastAPI:
         check_model(body.model)
         worker.check_room()
         if body.document is not None:
-            shelf.check_usable(body.document)
+            documents.check_usable(body.document)
         choices = await aside(make_choices, llm, body)
         return await Answer(choices, body, name, options.heartbeat_seconds).respond(worker, connection)
 
@@ -80,20 +79,20 @@ def build_app(worker: Worker, shelf: Shelf, options: ServeOptions) -> FastAPI:
         """Starts to prefill a document, and pins its KV until it is deleted."""
         check_model(body.model)
         worker.check_room()
-        content = await aside(Content.of, spec, body.text, body.system, body.raw)
-        return shelf.describe(shelf.add(content, await aside(llm.library.pinning, content)))
+        content = await aside(DocumentPrefix.of, processor, body.text, body.system, body.raw)
+        return documents.describe(documents.add(content, await aside(llm.store.pinning, content)))
 
     @app.get("/v1/documents")
     async def list_documents() -> Json:
-        return {"object": "list", "data": shelf.describe_all()}
+        return {"object": "list", "data": documents.describe_all()}
 
     @app.get("/v1/documents/{document}")
     async def get_document(document: str) -> DocumentObject:
-        return shelf.describe(document)
+        return documents.describe(document)
 
     @app.delete("/v1/documents/{document}")
     async def delete_document(document: str) -> Json:
-        await shelf.delete(document)
+        await documents.delete(document)
         return {"id": document, "object": "document", "deleted": True}
 
     @app.get("/v1/models")
@@ -109,7 +108,7 @@ def build_app(worker: Worker, shelf: Shelf, options: ServeOptions) -> FastAPI:
     async def tokenize(body: TokenizeBody) -> Response:
         check_model(body.model)
         tokens = await aside(intake.tokenize, llm, body)
-        counted = {"count": len(tokens), "max_model_len": spec.max_model_len, "tokens": tokens}
+        counted = {"count": len(tokens), "max_model_len": processor.max_model_len, "tokens": tokens}
         return Response(json.dumps(counted), media_type="application/json")
 
     @app.get("/health")

@@ -21,7 +21,7 @@ class QueueFullError(Exception):
     pass
 
 
-class Worker:
+class AsyncEngine:
     def __init__(self, llm: LLM, max_queue: int) -> None:
         self.llm, self._scheduler, self._max_queue = llm, llm.scheduler, max_queue
         self.failure: RingError | None = None
@@ -85,7 +85,7 @@ class Worker:
             try:
                 self._run_call(*self._inbox.get(timeout=_IDLE_SECONDS))
             except Empty:
-                self.llm.team.run(Report())
+                self.llm.executor.run(Report())
         for _ in range(self._inbox.qsize()):
             self._run_call(*self._inbox.get())
 

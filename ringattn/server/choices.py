@@ -5,7 +5,7 @@ from typing import Any
 
 from ringattn.engine.request import Request
 from ringattn.engine.sampler import Score
-from ringattn.tokenizer.tokenizer import TextStream
+from ringattn.tokenizer.tokenizer import Detokenizer
 
 Json = dict[str, Any]
 
@@ -37,7 +37,7 @@ class Choice(ABC):
 
     def _spell(self, token: int) -> str | None:
         """None for a token that is no text by itself."""
-        tokenizer = self.request.spec.tokenizer
+        tokenizer = self.request.processor.tokenizer
         text = tokenizer.spell(token) if tokenizer else ""
         return text if text and "\ufffd" not in text else None
 
@@ -50,9 +50,9 @@ class TextChoice(Choice):
 
     def __init__(self, index: int, request: Request, echo: str | None) -> None:
         super().__init__(index, request)
-        self._echo, tokenizer = echo, request.spec.tokenizer
+        self._echo, tokenizer = echo, request.processor.tokenizer
         self._reader = (
-            TextStream(tokenizer, request.prompt if echo is None else [], []) if tokenizer else None
+            Detokenizer(tokenizer, request.prompt if echo is None else [], []) if tokenizer else None
         )
 
     def _fields(self, new: slice, streamed: bool) -> Json:

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ringattn.documents import saved
-from ringattn.documents.prefix import Content
 from ringattn.engine.request import Request
 from ringattn.errors import InputError, NotFoundError, RingError
-from ringattn.server.async_engine import Worker
+from ringattn.server.async_engine import AsyncEngine
 from ringattn.server.protocol import DocumentObject
 
 log = logging.getLogger(__name__)
@@ -25,9 +24,9 @@ class _Entry:
     error: str | None = None
 
 
-class Shelf:
-    def __init__(self, worker: Worker, folder: Path | None) -> None:
-        self._worker, self._library, self._folder = worker, worker.llm.library, folder
+class ServedDocuments:
+    def __init__(self, worker: AsyncEngine, folder: Path | None) -> None:
+        self._worker, self._store, self._folder = worker, worker.llm.store, folder
         self._entries: dict[str, _Entry] = {}
         if folder:
             self._load_all(folder)
@@ -66,7 +65,7 @@ class Shelf:
         if error := self._entry(name).error:
             raise InputError(f"The document {name} has failed: {error}")
 
-    def add(self, content: Content, request: Request) -> str:
+    def add(self, content: DocumentPrefix, request: Request) -> str:
         name, entry = request.pin, _Entry(content.created, len(content.tokens), request)
         assert name
 
@@ -76,11 +75,11 @@ class Shelf:
                     self._worker.post(lambda: self._settle(name, request))
 
         request.notify = on_change
-        self._entries[name], self._library.contents[name] = entry, content
+        self._entries[name], self._store.contents[name] = entry, content
         try:
             self._worker.submit([request])
         except Exception:
-            del self._entries[name], self._library.contents[name]
+            del self._entries[name], self._store.contents[name]
             raise
         return name
 
@@ -91,8 +90,8 @@ class Shelf:
                 saved.remove(self._folder / name)
             if entry.request:
                 entry.request.cancel()
-            if name in self._library.contents:
-                self._library.delete(name)
+            if name in self._store.contents:
+                self._store.delete(name)
             del self._entries[name]
 
         self._entry(name)
@@ -111,9 +110,9 @@ class Shelf:
             if request.error:
                 raise request.error
             if self._folder:
-                self._library.save(name, self._folder / name)
+                self._store.save(name, self._folder / name)
         except InputError as error:
-            self._library.delete(name)
+            self._store.delete(name)
             entry.error = str(error)
             log.warning("Document %s: %s", name, error)
         entry.request = None
@@ -122,7 +121,7 @@ class Shelf:
         for path in sorted(folder.glob(f"*/{saved.MANIFEST}"), key=lambda path: path.stat().st_mtime):
             name = path.parent.name
             try:
-                document = self._library.describe(self._library.load(path.parent, name))
+                document = self._store.describe(self._store.load(path.parent, name))
                 self._entries[name] = _Entry(document.created, document.tokens)
                 log.info(f"Loaded the document {name}: {document.tokens:,} tokens")
             except InputError as error:

@@ -13,7 +13,7 @@ def text_choices(llm: LLM, body: CompletionBody) -> list[TextChoice]:
         raise InputError(f"Prompts times n may be at most {MOST_CHOICES}.")
     choices: list[TextChoice] = []
     for prompt in body.prompts:
-        tokens, tokenizer = llm.prompt_tokens(prompt, body.document), llm.team.spec.tokenizer
+        tokens, tokenizer = llm.prompt_tokens(prompt, body.document), llm.executor.processor.tokenizer
         echo = None
         if body.echo and isinstance(prompt, str) and body.document is None:
             echo = prompt
@@ -44,7 +44,7 @@ def chat_choices(llm: LLM, body: ChatBody) -> list[ChatChoice]:
 
 def tokenize(llm: LLM, body: TokenizeBody) -> list[int]:
     """Also past the model's limit, since clients count tokens to stay within it."""
-    tokenizer = llm.team.spec.require_tokenizer()
+    tokenizer = llm.executor.processor.require_tokenizer()
     if body.messages and body.prompt is None:
         messages = [message.plain() for message in body.messages]
         return tokenizer.encode_chat(messages, body.chat_template_kwargs, lambda characters: None)
@@ -57,7 +57,7 @@ def _requests(llm: LLM, body: Generation, tokens: list[int], max_tokens: int) ->
     shared = body.model_dump(include={"temperature", "top_p", "top_k", "stop", "ignore_eos"})
     seeds = [None if body.seed is None else body.seed + index for index in range(body.n)]
     requests = [
-        Request(llm.team.spec, tokens, SamplingOptions(**shared, seed=seed, max_tokens=max_tokens))
+        Request(llm.executor.processor, tokens, SamplingOptions(**shared, seed=seed, max_tokens=max_tokens))
         for seed in seeds
     ]
     llm.scheduler.check_fit(requests[0])

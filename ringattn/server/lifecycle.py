@@ -12,23 +12,23 @@ from pathlib import Path
 import uvicorn
 
 from ringattn.config.options import ServeOptions
-from ringattn.engine.executor import Team
+from ringattn.engine.executor import Executor
 from ringattn.errors import InputError
 from ringattn.llm import LLM
 from ringattn.server.app import build_app
-from ringattn.server.async_engine import Worker
-from ringattn.server.documents import Shelf
+from ringattn.server.async_engine import AsyncEngine
+from ringattn.server.documents import ServedDocuments
 
 log = logging.getLogger(__name__)
 
 
-def run_service(team: Team, options: ServeOptions) -> None:
+def run_service(executor: Executor, options: ServeOptions) -> None:
     with closing(_bind(options)) as listener:
-        folder = Shelf.prepare(Path(options.document_dir)) if options.document_dir else None
-        worker = Worker(LLM(team), options.max_queue)
-        shelf = Shelf(worker, folder)
+        folder = ServedDocuments.prepare(Path(options.document_dir)) if options.document_dir else None
+        worker = AsyncEngine(LLM(executor), options.max_queue)
+        documents = ServedDocuments(worker, folder)
         config = uvicorn.Config(
-            build_app(worker, shelf, options),
+            build_app(worker, documents, options),
             log_level="warning",
             access_log=False,
             timeout_graceful_shutdown=options.drain_seconds + 2,

@@ -12,7 +12,7 @@ _SECONDS = [base * 10.0**power for power in range(-3, 3) for base in (1, 2.5, 5)
 
 class Metrics:
     def __init__(self, llm: LLM, waiting: Callable[[], int]) -> None:
-        self._scheduler, self._token_bytes = llm.scheduler, llm.team.engine.sizing.kv_token_bytes
+        self._scheduler, self._token_bytes = llm.scheduler, llm.executor.runner.sizing.kv_token_bytes
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 

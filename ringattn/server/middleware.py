@@ -33,7 +33,7 @@ def error_response(status: int, message: str, param: str | None = None) -> Respo
     return Response(json.dumps(error_body(status, message, param)), status, headers, "application/json")
 
 
-class Guard:
+class GuardMiddleware:
     def __init__(self, app: ASGIApp, options: ServeOptions) -> None:
         self._app, self._options, self._most_bytes = app, options, parse_size(options.max_body_size)
         self._too_large = f"The body is larger than max_body_size, {options.max_body_size}."

@@ -11,7 +11,7 @@ from starlette.requests import Request as Connection
 from starlette.responses import Response, StreamingResponse
 
 from ringattn.errors import InputError, RingError
-from ringattn.server.async_engine import Worker
+from ringattn.server.async_engine import AsyncEngine
 from ringattn.server.choices import Choice, Json
 from ringattn.server.middleware import error_body, status_of
 from ringattn.server.protocol import Generation
@@ -31,7 +31,7 @@ class Answer:
             "model": model,
         }
 
-    async def respond(self, worker: Worker, connection: Connection) -> Response:
+    async def respond(self, worker: AsyncEngine, connection: Connection) -> Response:
         loop, requests = asyncio.get_running_loop(), [choice.request for choice in self._choices]
 
         def wake() -> None:

@@ -17,7 +17,7 @@ Prompt = str | Sequence[int]
 _MOST_POSITIONS = 2**24  # fp32 cannot tell later positions from their neighbours
 
 
-class Spec:
+class InputProcessor:
     def __init__(self, options: EngineOptions) -> None:
         self.options = options
         self.checkpoint = Checkpoint(options.model, options.revision)

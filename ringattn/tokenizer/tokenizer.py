@@ -213,7 +213,7 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return [_map_strings(item, change) for item in value] if isinstance(value, list | tuple) else value
 
 
-class TextStream:
+class Detokenizer:
     """Turns tokens into text that is safe to show: what no later token changes, and no part of a stop string.
 
     A tokenizer with byte fallback decodes a run of byte tokens as a whole, and one stray byte turns all of

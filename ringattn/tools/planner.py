@@ -8,22 +8,22 @@ import torch
 from ringattn.config.options import CARDS, PlanOptions, parse_size
 from ringattn.distributed.devices import pick_dtype
 from ringattn.engine.sizing import RUNTIME_BYTES, Sizing, check_mesh, tensor_parallel_choices
-from ringattn.tokenizer.inputs import Spec
+from ringattn.tokenizer.inputs import InputProcessor
 
 _MOST_HOSTS = 128
 
 
 class Planner:
-    def __init__(self, spec: Spec, options: PlanOptions, context: int) -> None:
-        self._spec, self._options, self._context = spec, options, context
-        self._device = torch.device("cpu" if spec.options.device == "cpu" else "cuda")
+    def __init__(self, processor: InputProcessor, options: PlanOptions, context: int) -> None:
+        self._processor, self._options, self._context = processor, options, context
+        self._device = torch.device("cpu" if processor.options.device == "cpu" else "cuda")
         self._card = CARDS.get(options.device_memory.lower())
         self._memory = parse_size(self._card.memory if self._card else options.device_memory)
 
     def plan(self) -> dict[str, Any]:
-        engine = self._spec.options
+        engine = self._processor.options
         ways, ranks = engine.tensor_parallel, engine.ranks or engine.tensor_parallel
-        check_mesh(self._spec.arch, ways, ranks, min(ranks, self._options.gpus_per_host))
+        check_mesh(self._processor.arch, ways, ranks, min(ranks, self._options.gpus_per_host))
         sizing = self._sizing(ranks, ways)
         resident, capacity = self._capacity(sizing)
         needed = sizing.chunking.fullest(self._context, self._context)
@@ -37,7 +37,7 @@ class Planner:
         return {
             "model": engine.model,
             "context": self._context,
-            "max_model_len": self._spec.max_model_len,
+            "max_model_len": self._processor.max_model_len,
             "ranks": ranks,
             "tensor_parallel": ways,
             "device_memory_bytes": self._memory,
@@ -54,7 +54,7 @@ class Planner:
         }
 
     def _sizing(self, ranks: int, ways: int) -> Sizing:
-        arch, options = self._spec.arch, replace(self._spec.options, tensor_parallel=ways)
+        arch, options = self._processor.arch, replace(self._processor.options, tensor_parallel=ways)
         dtype = pick_dtype(options.dtype, arch.stored_dtype, self._device)
         return Sizing(arch, options, ranks // ways, self._device.type, dtype.itemsize)
 
@@ -76,9 +76,9 @@ class Planner:
 
     def _fewest(self) -> dict[str, int] | None:
         """Whole hosts past the first, and as little tensor parallelism as will do."""
-        per_host, given = self._options.gpus_per_host, self._spec.options.tensor_parallel
+        per_host, given = self._options.gpus_per_host, self._processor.options.tensor_parallel
         for ranks in [*range(1, per_host), *range(per_host, _MOST_HOSTS * per_host + 1, per_host)]:
-            for ways in [given] if given > 1 else tensor_parallel_choices(self._spec.arch):
+            for ways in [given] if given > 1 else tensor_parallel_choices(self._processor.arch):
                 if min(ranks, per_host) % ways == 0:
                     sizing = self._sizing(ranks, ways)
                     if sizing.chunking.longest(self._capacity(sizing)[1]) >= self._context:

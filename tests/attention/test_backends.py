@@ -41,7 +41,7 @@ def test_cuda_adapters_run_a_model_on_their_stand_ins(pretend_cuda, tmp_path, na
     folder = make_model(tmp_path, "qwen2", use_sliding_window=True, sliding_window=99, max_window_layers=1)
     tokens = random_tokens(1300)
     with LLM(folder, dtype="float16", attention_backend=name, chunk_size=256, device="cpu") as llm:
-        assert llm.team.engine.ring.kernel.name == name
+        assert llm.executor.runner.ring.kernel.name == name
         errors = torch.tensor(llm.score(tokens)) - torch.tensor(expected_scores(folder, tokens))
     assert errors.abs().mean() < 0.02
 
@@ -125,7 +125,7 @@ def test_steps_of_few_tokens_replay_graphs(monkeypatch, tmp_path):
     graphs = standins.install_graphs(monkeypatch)
     folder, tokens = make_model(tmp_path, "qwen3", head_dim=16, num_hidden_layers=3), random_tokens(43)
     with LLM(folder, **SMALL_STEPS) as llm:
-        llm.team.engine.model.capture_graphs(6)
+        llm.executor.runner.model.capture_graphs(6)
         assert llm.score(tokens) == pytest.approx(expected_scores(folder, tokens), abs=1e-3)
         assert llm.generate(tokens, max_tokens=9, ignore_eos=True).token_ids == expected_greedy(
             folder, tokens, 9

@@ -134,11 +134,11 @@ def test_all_ranks_listen_on_loopback_and_end_together(chatty, ending):
     ]
     with start(*args, errors="replace") as process:
         process.stdout.read(1)
-        followers = children(process)
-        assert [listening_addresses(pid) for pid in (process.pid, *followers)] == [{"0100007F"}] * 3
-        victim = followers[1] if ending == "rank 2 killed" else process.pid
+        workers = children(process)
+        assert [listening_addresses(pid) for pid in (process.pid, *workers)] == [{"0100007F"}] * 3
+        victim = workers[1] if ending == "rank 2 killed" else process.pid
         os.kill(victim, signal.SIGINT if ending == "ctrl-c" else signal.SIGKILL)
         _, err = process.communicate(timeout=30)
-    wait_for(lambda: not any(map(alive, followers)))
+    wait_for(lambda: not any(map(alive, workers)))
     assert process.returncode != 0 and "Traceback" not in err
     assert err.count("Error:") == (ending == "rank 2 killed")

@@ -13,9 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from ringattn import LLM, InputError
 from ringattn.config.options import EngineOptions
-from ringattn.documents.prefix import Content
 from ringattn.kv_cache import files as kv_files
-from ringattn.tokenizer.inputs import Spec
+from ringattn.tokenizer.inputs import InputProcessor
 from tests.helpers.ranks import agreed
 from tests.helpers.tiny import SMALL_STEPS, SMOL, edit_json, expected_greedy, make_model, random_tokens
 
@@ -29,7 +28,7 @@ def questions_and_an_eviction(folder):
         answers = [llm.generate(prompt, **GREEDY) for prompt in prompts]
         held = [report.kv_tokens for report in llm.reports()]
         assert llm.rank or held == llm.scheduler.tree.tokens_by_rank()
-        return prompts, answers, held, sorted(llm.team.engine.cache.segments)
+        return prompts, answers, held, sorted(llm.executor.runner.cache.segments)
 
 
 def test_questions_share_a_document_and_all_ranks_evict_alike(llama):
@@ -64,7 +63,7 @@ def test_a_pinned_document_outlives_pressure_until_it_is_deleted(llama):
 
 @pytest.fixture(scope="module")
 def smol():
-    return Spec(EngineOptions(model=SMOL))
+    return InputProcessor(EngineOptions(model=SMOL))
 
 
 fragments = st.lists(
@@ -76,7 +75,7 @@ fragments = st.lists(
 @given(ending=fragments, question=fragments, system=st.sampled_from([None, "Be brief."]), raw=st.booleans())
 def test_naming_a_document_gives_the_tokens_of_sending_it(smol, ending, question, system, raw):
     text, question = "Words and more words. " * 100 + "".join(ending), "".join(question)
-    content = Content.of(smol, text, None if raw else system, raw)
+    content = DocumentPrefix.of(smol, text, None if raw else system, raw)
     opening = [{"role": "system", "content": system}] if system and not raw else []
     chat = content.chat_tokens(smol, [{"role": "user", "content": question}], None)
     continued = content.prompt_tokens(smol, question)
@@ -89,13 +88,13 @@ def test_a_templates_date_stays_that_of_the_document(chatty, tmp_path, monkeypat
     folder = shutil.copytree(chatty, tmp_path / "model")
     template = folder / "chat_template.jinja"
     template.write_text("{{ strftime_now('%Y-%m-%d') }}" + template.read_text())
-    spec = Spec(EngineOptions(model=str(folder)))
+    processor = InputProcessor(EngineOptions(model=str(folder)))
     with monkeypatch.context() as past:
         past.setattr("time.time", lambda: 1e9)
-        content = Content.of(spec, "Some text that is long enough.")
-    tokens = content.chat_tokens(spec, [{"role": "user", "content": "Why?"}], None)
+        content = DocumentPrefix.of(processor, "Some text that is long enough.")
+    tokens = content.chat_tokens(processor, [{"role": "user", "content": "Why?"}], None)
     assert (
-        spec.tokenizer.decode(tokens).startswith("2001-09-09")
+        processor.tokenizer.decode(tokens).startswith("2001-09-09")
         and tokens[: len(content.tokens)] == content.tokens
     )
 

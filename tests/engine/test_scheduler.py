@@ -12,7 +12,7 @@ from tests.helpers.tiny import SMALL_STEPS, expected_greedy, random_tokens
 
 
 def submit(llm, prompt, **sampling):
-    request = Request(llm.team.spec, prompt, SamplingOptions(ignore_eos=True, **sampling))
+    request = Request(llm.executor.processor, prompt, SamplingOptions(ignore_eos=True, **sampling))
     llm.scheduler.submit(request)
     return request
 
@@ -71,7 +71,7 @@ def test_the_number_of_segments_is_bounded(llama, monkeypatch):
     with LLM(llama, **SMALL_STEPS) as llm:
         for token in range(3, 50):
             llm.generate([token, 5], max_tokens=1)
-        assert len(llm.team.engine.cache.segments) == 16
+        assert len(llm.executor.runner.cache.segments) == 16
         assert [llm.generate([token, 5], max_tokens=1).cached_tokens for token in (49, 3)] == [1, 0]
 
 

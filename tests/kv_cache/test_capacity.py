@@ -69,7 +69,7 @@ def test_int8_rounds_each_row_to_half_a_step():
 
 def scores_and_report(folder, tokens, options):
     with LLM(folder, **options) as llm:
-        return llm.score(tokens), llm.reports()[0], llm.team.engine.kv_capacity
+        return llm.score(tokens), llm.reports()[0], llm.executor.runner.kv_capacity
 
 
 def test_int8_nearly_halves_memory_and_traffic(tmp_path):

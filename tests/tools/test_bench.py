@@ -70,7 +70,7 @@ def test_flops_are_those_that_torch_counts(llama, monkeypatch):
             llm.generate(random_tokens(50), max_tokens=1)
         pairs = 50 * 51 // 2 + 50  # the last layer attends for one token
         products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
-        assert llm.team.engine.sizing.flops(range(50)) == products + 4 * 64 * pairs
+        assert llm.executor.runner.sizing.flops(range(50)) == products + 4 * 64 * pairs
 
 
 def test_the_gpu_check_runs_on_cpu(tmp_path):

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from ringattn import LLM
 from ringattn.config.options import EngineOptions, NeedleOptions
-from ringattn.tokenizer.inputs import Spec
+from ringattn.tokenizer.inputs import InputProcessor
 from ringattn.tools.evals.cases import Case
 from ringattn.tools.evals.needle import Trials
 from tests.helpers import shapes
@@ -27,13 +27,13 @@ def written(folder, name):
 @pytest.mark.parametrize("raw", [False, True])
 @pytest.mark.parametrize("text", [None, TEXT])
 def test_needle_prompts_have_exact_lengths_and_depths(chatty, raw, text):
-    spec = Spec(EngineOptions(model=chatty))
-    trials = list(Trials(spec, text, 3001, NeedleOptions(raw=raw)).at(3001, [0, 0.5, 1]))
+    processor = InputProcessor(EngineOptions(model=chatty))
+    trials = list(Trials(processor, text, 3001, NeedleOptions(raw=raw)).at(3001, [0, 0.5, 1]))
     assert len(trials) == 8 and trials == list(
-        Trials(spec, text, 3001, NeedleOptions(raw=raw)).at(3001, [0, 0.5, 1])
+        Trials(processor, text, 3001, NeedleOptions(raw=raw)).at(3001, [0, 0.5, 1])
     )
     for trial in trials:
-        shown = spec.tokenizer.decode(trial.prompt)
+        shown = processor.tokenizer.decode(trial.prompt)
         assert (
             len(trial.prompt) == 3001
             and shown.endswith("pass code is")

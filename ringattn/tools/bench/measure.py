@@ -1,4 +1,4 @@
-"""Times each kind of work on one loaded team."""
+"""Times each kind of work on one loaded executor."""
 
 import statistics
 import time
@@ -30,7 +30,7 @@ class Work(NamedTuple):
 class Measurer:
     def __init__(self, llm: LLM, options: BenchOptions, document: list[int]) -> None:
         self._llm, self._options, self._document = llm, options, document
-        self._sizing = llm.team.engine.sizing
+        self._sizing = llm.executor.runner.sizing
         self._random = Random(0)
         self._blocks_kept: float | None = None
 
@@ -43,7 +43,7 @@ class Measurer:
         }[measure]()
         for _ in range(self._options.warmup):
             work.prepare()()
-        self._llm.team.run(Probe("begin", []))
+        self._llm.executor.run(Probe("begin", []))
         times, runs = [], []
         for _ in range(self._options.repeats):
             timed = work.prepare()
@@ -51,7 +51,7 @@ class Measurer:
             times.append(timed())
             after = self._llm.reports()
             runs.append(_spent(before, after))
-        ranks, length, seconds = self._llm.team.size, len(self._document), statistics.median(times)
+        ranks, length, seconds = self._llm.executor.size, len(self._document), statistics.median(times)
         if traces:  # a run of its own, since tracing slows it
             timed = work.prepare()
             with torch.profiler.profile() as profile:
@@ -73,7 +73,7 @@ class Measurer:
     def _attention(self) -> Work:
         length, arch = len(self._document), self._sizing.arch
         flops = 2 * arch.heads * arch.head_dim * length * (length + 1)
-        return Work(lambda: lambda: max(self._llm.team.run(Probe("attention", [length]))), length, flops)
+        return Work(lambda: lambda: max(self._llm.executor.run(Probe("attention", [length]))), length, flops)
 
     def _prefill(self) -> Work:
         def prepare() -> Callable[[], float]:
@@ -97,7 +97,10 @@ class Measurer:
 
         def prepare() -> Callable[[], float]:
             sampling = SamplingOptions(max_tokens=count + 1, ignore_eos=True)
-            request, scheduler = Request(self._llm.team.spec, self._document, sampling), self._llm.scheduler
+            request, scheduler = (
+                Request(self._llm.executor.processor, self._document, sampling),
+                self._llm.scheduler,
+            )
             scheduler.submit(request)
             while not request.generated and not request.finish_reason:
                 scheduler.step()

@@ -13,7 +13,7 @@ import torch
 from ringattn.config.options import MEASURES, BenchOptions
 from ringattn.distributed.devices import core_count
 from ringattn.engine.commands import Probe
-from ringattn.engine.executor import Team
+from ringattn.engine.executor import Executor
 from ringattn.errors import RingError
 from ringattn.llm import LLM
 from ringattn.tools.bench.measure import Measurer
@@ -23,29 +23,32 @@ log = logging.getLogger(__name__)
 
 
 def sweep(
-    team: Team,
+    executor: Executor,
     options: BenchOptions,
     lengths: list[int],
     rank_counts: list[int],
     text: str | None,
     results: Results,
 ) -> None:
-    spec, measures = team.spec, [name for name in MEASURES if name in (options.measure or MEASURES)]
+    processor, measures = (
+        executor.processor,
+        [name for name in MEASURES if name in (options.measure or MEASURES)],
+    )
     longest = max(lengths) * (max(rank_counts) if options.scaling == "weak" else 1)
     if measures != ["attention"]:
         extra = options.new_tokens + 1 if {"follow-up", "decode"} & set(measures) else 0
-        spec.check_length(longest + extra, "The longest run, with any new tokens, has")
+        processor.check_length(longest + extra, "The longest run, with any new tokens, has")
     if text is None:
-        tokens = Random(0).choices(range(spec.arch.vocab_size), k=longest)
+        tokens = Random(0).choices(range(processor.arch.vocab_size), k=longest)
     else:
-        tokens = list(islice(cycle(spec.require_tokenizer().encode(text)), longest))
+        tokens = list(islice(cycle(processor.require_tokenizer().encode(text)), longest))
 
     versions = {"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda}
-    results.facts |= {"engine": asdict(team.options), "bench": asdict(options), "rings": []}
+    results.facts |= {"engine": asdict(executor.options), "bench": asdict(options), "rings": []}
     results.facts["versions"] = versions | {"transformers": version("transformers")}
     for ranks in sorted(rank_counts):
-        with LLM(team.subteam(team.options, ranks)) as llm:
-            ring = _examine(llm.team)
+        with LLM(executor.subgroup(executor.options, ranks)) as llm:
+            ring = _examine(llm.executor)
             results.facts["rings"].append(ring)
             for length in lengths:
                 measurer = Measurer(
@@ -60,19 +63,19 @@ def sweep(
                         log.info(f"It kept {row['blocks_kept']:.1%} of the blocks; TFLOP/s counts them all")
 
 
-def _examine(team: Team) -> Row:
+def _examine(executor: Executor) -> Row:
     """Checks the ring's results, and measures its link."""
-    engine = team.engine
-    errors = team.run(Probe("self_test", []))
+    engine = executor.runner
+    errors = executor.run(Probe("self_test", []))
     if not all(error < (1e-3 if engine.dtype == torch.float32 else 5e-2) for error in errors):
         raise RingError(f"The self-test failed: the ranks' results differ from plain attention by {errors}.")
-    names, pools = zip(*team.run(Probe("begin", [])), strict=True)
+    names, pools = zip(*executor.run(Probe("begin", [])), strict=True)
     sharers = max(Counter(pools).values())
     crowded = (
         sharers > 1 if engine.device.type == "cuda" else sharers * torch.get_num_threads() > core_count()
     )
     ring = {
-        "ranks": team.size,
+        "ranks": executor.size,
         "devices": sorted(set(names)),
         "threads": torch.get_num_threads(),
         "dtype": str(engine.dtype).removeprefix("torch."),
@@ -81,9 +84,9 @@ def _examine(team: Team) -> Row:
         "oversubscribed": crowded,
         "link": None,
     }
-    log.info(f"Self-test passed on {team.size} x {', '.join(ring['devices'])}: error {max(errors):.1g}")
+    log.info(f"Self-test passed on {executor.size} x {', '.join(ring['devices'])}: error {max(errors):.1g}")
     if engine.ring.transport.size > 1:
-        ring["link"] = link = min(team.run(Probe("link", [])), key=lambda link: link["bytes_per_s"])
+        ring["link"] = link = min(executor.run(Probe("link", [])), key=lambda link: link["bytes_per_s"])
         rate, latency = link["bytes_per_s"] / 1e9, link["all_gather_s"] * 1e6
         log.info(f"Slowest link: {rate:.3g} GB/s; a small all-gather takes {latency:.0f} microseconds")
     if crowded:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ringattn.config.options import without_repeats
 from ringattn.errors import InputError, unknown
-from ringattn.tokenizer.inputs import Spec
+from ringattn.tokenizer.inputs import InputProcessor
 from ringattn.tokenizer.tokenizer import Message, plain_messages, read_document
 
 _KEYS = ("prompt", "messages", "file", "expected", "id")
@@ -23,13 +23,13 @@ class Case:
     prompt: str | list[Message]
     expected: list[str]
 
-    def tokens(self, spec: Spec, raw: bool) -> list[int]:
+    def tokens(self, processor: InputProcessor, raw: bool) -> list[int]:
         try:
             if not isinstance(self.prompt, str):
-                return spec.chat_tokens(self.prompt)
-            if raw or not spec.require_tokenizer().has_template:
-                return spec.tokens(self.prompt)
-            return spec.chat_tokens([{"role": "user", "content": self.prompt}])
+                return processor.chat_tokens(self.prompt)
+            if raw or not processor.require_tokenizer().has_template:
+                return processor.tokens(self.prompt)
+            return processor.chat_tokens([{"role": "user", "content": self.prompt}])
         except InputError as error:
             raise InputError(f"{self.origin}, line {self.line}: {error}") from None
 

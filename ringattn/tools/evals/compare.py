@@ -6,9 +6,9 @@ from statistics import fmean
 from matplotlib.figure import Figure
 
 from ringattn.config.options import CompareOptions, EngineOptions
-from ringattn.engine.executor import Team
+from ringattn.engine.executor import Executor
 from ringattn.llm import LLM
-from ringattn.tokenizer.inputs import Spec
+from ringattn.tokenizer.inputs import InputProcessor
 from ringattn.tools.evals.cases import Case
 from ringattn.tools.results import Results, Row, print_table
 
@@ -18,12 +18,18 @@ SIDES = ("baseline", "candidate")
 
 
 def run(
-    team: Team, sides: list[EngineOptions], cases: list[Case], options: CompareOptions, results: Results
+    executor: Executor,
+    sides: list[EngineOptions],
+    cases: list[Case],
+    options: CompareOptions,
+    results: Results,
 ) -> None:
-    prompts = [[case.tokens(spec, options.raw) for case in cases] for spec in map(Spec, sides)]
+    prompts = [
+        [case.tokens(processor, options.raw) for case in cases] for processor in map(InputProcessor, sides)
+    ]
     references: list[tuple[list[int], list[float]]] = []  # the baseline's answers, and its scores of them
     for side, engine, tokens in zip(SIDES, sides, prompts, strict=True):
-        with LLM(team.subteam(engine)) as llm:
+        with LLM(executor.subgroup(engine)) as llm:
             for index, (case, prompt) in enumerate(zip(cases, tokens, strict=True)):
                 out = llm.generate(prompt, max_tokens=options.max_tokens)
                 divergence = None
@@ -48,7 +54,7 @@ def run(
 
 
 def _scores(llm: LLM, prompt: list[int], answer: list[int]) -> list[float]:
-    tokens = (prompt + answer)[: llm.team.spec.max_model_len]
+    tokens = (prompt + answer)[: llm.executor.processor.max_model_len]
     return [found.logprob for found in llm.scored(tokens, first=len(prompt)).prompt_scores]
 
 

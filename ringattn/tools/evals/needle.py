@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from ringattn.config.options import NeedleOptions
 from ringattn.errors import InputError
 from ringattn.llm import LLM
-from ringattn.tokenizer.inputs import Spec
+from ringattn.tokenizer.inputs import InputProcessor
 from ringattn.tokenizer.tokenizer import common_length
 from ringattn.tools.haystack import village_sentences
 from ringattn.tools.results import Results, Row, print_table
@@ -61,8 +61,10 @@ class Trial(NamedTuple):
 class Trials:
     """Prompts of exact lengths. All begin with the same haystack, so that they share their prefixes."""
 
-    def __init__(self, spec: Spec, text: str | None, longest: int, options: NeedleOptions) -> None:
-        self._spec, self._options, self._tokenizer = spec, options, spec.require_tokenizer()
+    def __init__(
+        self, processor: InputProcessor, text: str | None, longest: int, options: NeedleOptions
+    ) -> None:
+        self._processor, self._options, self._tokenizer = processor, options, processor.require_tokenizer()
         text = text or "".join(islice(village_sentences(Random(options.seed)), longest // 6 + 1))
         self._digits = set(re.findall(r"\d+", text))
         self._hay = list(islice(cycle(self._tokenizer.encode_plain(text)), longest))
@@ -116,9 +118,9 @@ class Trials:
 
         def around(filler: str) -> list[int]:
             if self._options.raw or not self._tokenizer.has_template:
-                return self._spec.tokens(f"{filler}{question} {answer}")
+                return self._processor.tokens(f"{filler}{question} {answer}")
             chat = [{"role": "user", "content": filler + question}, {"role": "assistant", "content": answer}]
-            return self._spec.chat_tokens(chat, {"continue_final_message": True})
+            return self._processor.chat_tokens(chat, {"continue_final_message": True})
 
         one, other = around("A"), around("B")
         return one[: common_length(one, other)], one[-common_length(one[::-1], other[::-1]) :]

@@ -9,32 +9,37 @@ from statistics import fmean
 from matplotlib.figure import Figure
 
 from ringattn.config.options import EngineOptions
-from ringattn.engine.executor import Team
+from ringattn.engine.executor import Executor
 from ringattn.errors import InputError
 from ringattn.llm import LLM
-from ringattn.tokenizer.inputs import Spec
+from ringattn.tokenizer.inputs import InputProcessor
 from ringattn.tools.results import Results, log_axis, print_table
 
 log = logging.getLogger(__name__)
 
 
 def run(
-    team: Team, settings: dict[str, EngineOptions], text: str, length: int | None, bins: int, results: Results
+    executor: Executor,
+    settings: dict[str, EngineOptions],
+    text: str,
+    length: int | None,
+    bins: int,
+    results: Results,
 ) -> None:
-    specs = {label: Spec(options) for label, options in settings.items()}
-    wanted = length or min(spec.max_model_len for spec in specs.values())
+    processors = {label: InputProcessor(options) for label, options in settings.items()}
+    wanted = length or min(processor.max_model_len for processor in processors.values())
     prompts = {}
-    for label, spec in specs.items():  # every setting is checked before any runs
-        tokenizer = spec.require_tokenizer()
+    for label, processor in processors.items():  # every setting is checked before any runs
+        tokenizer = processor.require_tokenizer()
         tokens = tokenizer.encode("") + tokenizer.encode_plain(text[: (wanted + 1) * tokenizer.longest_token])
         if len(tokens) < max(length or 0, 2 * bins) or wanted < 2 * bins:
             raise InputError(
                 f"The file has {len(tokens):,} tokens: too few for --length {wanted:,} in {bins} bins."
             )
-        prompts[label] = spec.tokens(tokens[:wanted])
+        prompts[label] = processor.tokens(tokens[:wanted])
 
     for label, tokens in prompts.items():
-        with LLM(team.subteam(settings[label])) as llm:
+        with LLM(executor.subgroup(settings[label])) as llm:
             started = time.perf_counter()
             request = llm.scored(tokens)
             logprobs = [found.logprob for found in request.prompt_scores]  # from position 1
@@ -45,7 +50,7 @@ def run(
             ]
             row = {"setting": label, "tokens": len(tokens), "seconds": time.perf_counter() - started}
             row |= {
-                "trained_length": llm.team.spec.arch.rope.trained_length,
+                "trained_length": llm.executor.processor.arch.rope.trained_length,
                 "blocks_kept": request.blocks_kept,
             }
             results.add(row | _loss(logprobs) | {"bins": parts})

@@ -7,12 +7,12 @@ from matplotlib.figure import Figure
 
 from ringattn.config.rope import brief
 from ringattn.models import rope
-from ringattn.tokenizer.inputs import Spec
+from ringattn.tokenizer.inputs import InputProcessor
 from ringattn.tools.results import Results, log_axis, print_table
 
 
-def run(spec: Spec, results: Results) -> None:
-    config = spec.arch.rope
+def run(processor: InputProcessor, results: Results) -> None:
+    config = processor.arch.rope
     results.facts |= {
         "values": config.values,
         "sources": config.sources,
