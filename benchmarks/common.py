@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from random import Random
 
-from ringattn.tokenizer.tokenizer import read_text
+from ringattn.cli.files import read_text
 from ringattn.tools.haystack import village_sentences
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.common import SMOL, cold, dummy_model, in_turns, seconds, show, token_seconds, tokens_of, yarn
 from ringattn import LLM
-from ringattn.config.checkpoint import random_weights
 from ringattn.distributed.devices import core_count
+from ringattn.models.loader import random_weights
 from ringattn.models.weights import tensor_shapes
 
 DECODED = 32

@@ -7,7 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from ringattn.config.options import EngineOptions, SamplingOptions
+from ringattn.config.engine import EngineOptions
+from ringattn.config.sampling import SamplingOptions
+from ringattn.documents.prefix import DocumentPrefix
 from ringattn.documents.store import Document, DocumentStore
 from ringattn.engine.commands import Reply, Report
 from ringattn.engine.executor import Executor

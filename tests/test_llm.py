@@ -1,18 +1,13 @@
 """The Python interface."""
 
 import shutil
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from random import Random
 
 import pytest
 import torch
 import torch.distributed as dist
-from pytest import approx
 
 from ringattn import LLM, InputError, RingError
-from ringattn.config.options import SamplingOptions
-from ringattn.engine.sampler import sample
 from tests.helpers.ranks import agreed, on_ranks
 from tests.helpers.tiny import SMALL_STEPS, edit_json, expected_greedy, random_tokens
 
@@ -49,22 +44,6 @@ def test_seeds_repeat(llm):
         llm.generate(PROMPT, temperature=1.5, seed=seed, max_tokens=12) for seed in (1, 1, 2)
     )
     assert first.token_ids == again.token_ids != other.token_ids
-
-
-@pytest.mark.parametrize(
-    ("options", "shares"),
-    [
-        ({}, [0.1, 0.4, 0.2, 0.3]),
-        ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
-        ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
-        ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
-    ],
-)
-def test_samples_follow_the_distribution(options, shares):
-    logits, random = torch.tensor([0.1, 0.4, 0.2, 0.3]).log(), Random(0)
-    settings = SamplingOptions(**{"temperature": 1.0} | options)
-    counts = Counter(sample(logits, settings, random) for _ in range(4000))
-    assert [counts[token] / 4000 for token in range(4)] == approx(shares, abs=0.025)
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,11 @@ from typing import Annotated
 
 import typer
 
+from ringattn.cli.files import read_document
 from ringattn.cli.options import Encoding, Output, parse_numbers
 from ringattn.cli.ranks import on_rank_0
-from ringattn.config.options import BenchOptions, EngineOptions
-from ringattn.tokenizer.tokenizer import read_document
+from ringattn.config.engine import EngineOptions
+from ringattn.config.tools import BenchOptions
 from ringattn.tools.results import Results
 
 

@@ -8,7 +8,7 @@ import typer
 
 from ringattn.cli.generate import log_figures
 from ringattn.cli.ranks import on_rank_0
-from ringattn.config.options import EngineOptions
+from ringattn.config.engine import EngineOptions
 from ringattn.tools.haystack import village_sentences
 
 log = logging.getLogger(__name__)

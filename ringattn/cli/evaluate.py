@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
+from ringattn.cli.files import read_document
 from ringattn.cli.options import Encoding, Output, changed, parse_numbers
 from ringattn.cli.ranks import on_rank_0
-from ringattn.config.options import CompareOptions, EngineOptions, NeedleOptions
+from ringattn.config.engine import EngineOptions
+from ringattn.config.tools import CompareOptions, NeedleOptions
 from ringattn.errors import InputError
-from ringattn.tokenizer.tokenizer import read_document
 from ringattn.tools.results import Results
 
 log = logging.getLogger(__name__)
@@ -89,8 +90,8 @@ def compare(
 ) -> None:
     """Run your own prompts under two configurations. The status is 3 if the candidate misses a threshold."""
     with on_rank_0(engine) as executor:
+        from ringattn.cli.cases import read_cases
         from ringattn.tools.evals import compare
-        from ringattn.tools.evals.cases import read_cases
 
         sides = [changed(engine, baseline, "baseline")[1], changed(engine, candidate, "candidate")[1]]
         cases = read_cases(prompts, encoding)

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ringattn.cli.files import read_document
 from ringattn.cli.options import AsJson, Encoding, Raw, System
 from ringattn.cli.ranks import on_rank_0
-from ringattn.config.options import EngineOptions, SamplingOptions, format_size
+from ringattn.config.engine import EngineOptions
+from ringattn.config.options import format_size
+from ringattn.config.sampling import SamplingOptions
 from ringattn.errors import InputError
-from ringattn.tokenizer.tokenizer import read_document
 
 if TYPE_CHECKING:
     from ringattn.engine.request import Completion

@@ -11,9 +11,10 @@ from typing import Annotated, Any, get_args
 import typer
 import yaml
 
-from ringattn.config.options import EngineOptions, Options, without_repeats
+from ringattn.cli.files import read_text
+from ringattn.config.engine import EngineOptions
+from ringattn.config.options import Options, without_repeats
 from ringattn.errors import InputError, unknown
-from ringattn.tokenizer.tokenizer import read_text
 
 Encoding = Annotated[
     str | None, typer.Option(help="Encoding of the files. Default: UTF-8, or what a byte order mark says.")

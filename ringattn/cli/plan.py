@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ringattn.cli.files import read_document
 from ringattn.cli.options import AsJson, Encoding
-from ringattn.config.options import EngineOptions, PlanOptions, format_size
+from ringattn.config.engine import EngineOptions
+from ringattn.config.options import format_size
+from ringattn.config.tools import PlanOptions
 from ringattn.errors import InputError
-from ringattn.tokenizer.tokenizer import read_document
 
 if TYPE_CHECKING:
     from ringattn.tokenizer.inputs import InputProcessor

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
+from ringattn.cli.files import read_document
 from ringattn.cli.options import Encoding, Raw, System
 from ringattn.cli.ranks import on_rank_0
-from ringattn.config.options import EngineOptions
-from ringattn.tokenizer.tokenizer import read_document
+from ringattn.config.engine import EngineOptions
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ def prefill(
     `generate --document` and `serve --document-dir` load it.
     """
     with on_rank_0(engine) as executor:
+        from ringattn.documents.prefix import DocumentPrefix
         from ringattn.documents.saved import check_free
         from ringattn.llm import LLM
 

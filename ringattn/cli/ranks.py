@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from ringattn.config.options import EngineOptions
+from ringattn.config.engine import EngineOptions
 
 if TYPE_CHECKING:
     from ringattn.engine.executor import Executor

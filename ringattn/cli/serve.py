@@ -5,7 +5,8 @@ import signal
 from dataclasses import replace
 
 from ringattn.cli.ranks import on_rank_0
-from ringattn.config.options import EngineOptions, ServeOptions
+from ringattn.config.engine import EngineOptions
+from ringattn.config.server import ServeOptions
 
 
 def serve(engine: EngineOptions, options: ServeOptions) -> None:

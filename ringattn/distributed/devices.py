@@ -1,4 +1,4 @@
-"""The device that a rank runs on, the type it computes in, and the memory that it has."""
+"""The device that a rank runs on, and the memory that it has."""
 
 import os
 import platform
@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 
-from ringattn.attention.backends.cpu import has_onednn
 from ringattn.errors import InputError
 
 
@@ -24,15 +23,6 @@ def pick_device(wanted: str, local_rank: int) -> torch.device:
     if not torch.cuda.is_available():
         raise InputError("device is cuda, but torch finds no GPU here.")
     return torch.device("cuda", local_rank % torch.cuda.device_count())
-
-
-def pick_dtype(wanted: str, stored: str, device: torch.device) -> torch.dtype:
-    """auto is the checkpoint's type, widened to float32 on a CPU that has no fast products for it."""
-    if wanted != "auto":
-        return getattr(torch, wanted)
-    if stored == "bfloat16" and (device.type == "cuda" or has_onednn(torch.bfloat16)):
-        return torch.bfloat16
-    return torch.float16 if stored == "float16" and device.type == "cuda" else torch.float32
 
 
 def memory_pool(device: torch.device) -> str:

@@ -25,7 +25,7 @@ _VERSION = "1"
 
 
 class Saved(NamedTuple):
-    content: Content
+    content: DocumentPrefix
     parts: list[Part]
     salt: int
 

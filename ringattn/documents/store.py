@@ -4,8 +4,9 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
-from ringattn.config.options import SamplingOptions
+from ringattn.config.sampling import SamplingOptions
 from ringattn.documents import saved
+from ringattn.documents.prefix import DocumentPrefix
 from ringattn.engine.commands import Restore
 from ringattn.engine.executor import Executor
 from ringattn.engine.request import Request

@@ -12,7 +12,8 @@ from typing import Any, Self
 
 import torch
 
-from ringattn.config.options import EngineOptions, format_size
+from ringattn.config.engine import EngineOptions
+from ringattn.config.options import format_size
 from ringattn.distributed.control import Control
 from ringattn.distributed.devices import core_count
 from ringattn.distributed.groups import Membership, launched_membership, local_membership

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ringattn.attention.backends.choice import choose_kernel, choose_sparse_kernel
 from ringattn.attention.ring import Ring
-from ringattn.config.checkpoint import random_weights
 from ringattn.config.options import format_size, parse_size
 from ringattn.distributed import devices
 from ringattn.distributed.control import Control
@@ -27,7 +26,9 @@ from ringattn.kv_cache import files as kv_files
 from ringattn.kv_cache.pool import KVCache
 from ringattn.models import rope
 from ringattn.models.decoder import Decoder
+from ringattn.models.loader import Loader, random_weights
 from ringattn.models.weights import Weights, tensor_shapes
+from ringattn.ops.dtypes import pick_dtype
 from ringattn.ops.encoding import Encoding
 from ringattn.ops.pointwise import pointwise_for
 from ringattn.tokenizer.inputs import InputProcessor
@@ -63,12 +64,12 @@ class ModelRunner:
         on_layer: Callable[[int, int], None],
     ) -> None:
         options, arch, ways = processor.options, processor.arch, processor.options.tensor_parallel
-        self._checkpoint = processor.checkpoint
+        self._loader = Loader(processor.checkpoint)
         self._control, self._busy_seconds = control, 0.0
         with control.together():
             check_mesh(arch, ways, member.size, min(member.local_size, member.size))
             self.device = devices.pick_device(options.device, member.local_rank)
-            self.dtype = devices.pick_dtype(options.dtype, arch.stored_dtype, self.device)
+            self.dtype = pick_dtype(options.dtype, arch.stored_dtype, self.device)
             self.sizing = Sizing(arch, options, member.size // ways, self.device.type, self.dtype.itemsize)
             self._select_device()
         self.mesh = Mesh(member, control, ways, self.device, self.dtype)
@@ -103,7 +104,7 @@ class ModelRunner:
                     return kv_files.read_parts(self.cache, command)
             case Digest():
                 names = sorted(tensor_shapes(self.sizing.arch))[self._control.rank :: self._control.size]
-                return self._control.collect(lambda: self._checkpoint.digests(names))
+                return self._control.collect(lambda: self._loader.digests(names))
             case Report():
                 return [RankReport(**figures) for figures in self._control.all_gather(asdict(self._report()))]
         raise TypeError(f"{type(command).__name__} is not for the engine.")
@@ -122,7 +123,7 @@ class ModelRunner:
 
     def _load(self, processor: InputProcessor, on_layer: Callable[[int, int], None]) -> None:
         options, local, group = processor.options, self.sizing.local, self.mesh.tensor
-        opener = random_weights if options.load_format == "dummy" else processor.checkpoint.open_weights
+        opener = random_weights if options.load_format == "dummy" else self._loader.open_weights
         weights = Weights(
             processor.arch,
             opener(tensor_shapes(processor.arch), self.device),

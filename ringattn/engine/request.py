@@ -8,11 +8,11 @@ from random import Random
 
 from torch import Tensor
 
-from ringattn.config.options import SamplingOptions
+from ringattn.config.sampling import SamplingOptions
 from ringattn.engine.sampler import Score, sample, score
 from ringattn.errors import InputError
+from ringattn.tokenizer.detokenizer import Detokenizer
 from ringattn.tokenizer.inputs import InputProcessor
-from ringattn.tokenizer.tokenizer import Detokenizer
 
 
 @dataclass(frozen=True)

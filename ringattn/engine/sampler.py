@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ringattn.config.options import SamplingOptions
+from ringattn.config.sampling import SamplingOptions
 
 
 class Score(NamedTuple):

@@ -3,7 +3,8 @@
 import time
 from dataclasses import dataclass
 
-from ringattn.config.options import SamplingOptions, format_size
+from ringattn.config.options import format_size
+from ringattn.config.sampling import SamplingOptions
 from ringattn.engine.commands import Append, Extend
 from ringattn.engine.executor import Executor
 from ringattn.engine.model_runner import Output

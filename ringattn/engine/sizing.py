@@ -7,7 +7,7 @@ from functools import cached_property
 from ringattn.attention.layout import Chunking
 from ringattn.attention.sparse import SCORES_AT_ONCE, outliers_in
 from ringattn.config.architecture import Architecture
-from ringattn.config.options import EngineOptions
+from ringattn.config.engine import EngineOptions
 from ringattn.errors import InputError
 from ringattn.models.weights import tensor_shapes
 from ringattn.ops.encoding import SCALE_BYTES

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ringattn.config.architecture import Architecture
-from ringattn.config.checkpoint import TensorReader
+from ringattn.models.loader import TensorReader
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ringattn.attention.backends.cpu import has_onednn
+from ringattn.ops.dtypes import has_onednn
 
 Linear = Callable[[Tensor], Tensor]
 

@@ -14,7 +14,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, Response
 
-from ringattn.config.options import ServeOptions
+from ringattn.config.server import ServeOptions
+from ringattn.documents.prefix import DocumentPrefix
 from ringattn.errors import InputError, NotFoundError, RingError
 from ringattn.server import intake
 from ringattn.server.async_engine import AsyncEngine, QueueFullError

@@ -5,7 +5,7 @@ from typing import Any
 
 from ringattn.engine.request import Request
 from ringattn.engine.sampler import Score
-from ringattn.tokenizer.tokenizer import Detokenizer
+from ringattn.tokenizer.detokenizer import Detokenizer
 
 Json = dict[str, Any]
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ringattn.documents import saved
+from ringattn.documents.prefix import DocumentPrefix
 from ringattn.engine.request import Request
 from ringattn.errors import InputError, NotFoundError, RingError
 from ringattn.server.async_engine import AsyncEngine

@@ -1,6 +1,6 @@
 """From a body to checked requests. It may tokenize megabytes, so it runs outside the server's thread."""
 
-from ringattn.config.options import SamplingOptions
+from ringattn.config.sampling import SamplingOptions
 from ringattn.engine.request import Request
 from ringattn.errors import InputError
 from ringattn.llm import LLM

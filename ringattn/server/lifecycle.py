@@ -11,7 +11,7 @@ from pathlib import Path
 
 import uvicorn
 
-from ringattn.config.options import ServeOptions
+from ringattn.config.server import ServeOptions
 from ringattn.engine.executor import Executor
 from ringattn.errors import InputError
 from ringattn.llm import LLM

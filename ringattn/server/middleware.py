@@ -11,7 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ringattn.config.options import ServeOptions, parse_size
+from ringattn.config.options import parse_size
+from ringattn.config.server import ServeOptions
 from ringattn.errors import InputError, NotFoundError
 from ringattn.server.async_engine import QueueFullError
 

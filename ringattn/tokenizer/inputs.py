@@ -8,7 +8,7 @@ from typing import Any
 
 from ringattn.config.architecture import read_architecture
 from ringattn.config.checkpoint import Checkpoint
-from ringattn.config.options import EngineOptions
+from ringattn.config.engine import EngineOptions
 from ringattn.errors import InputError
 from ringattn.tokenizer.tokenizer import Message, Tokenizer
 

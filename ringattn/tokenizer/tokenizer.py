@@ -1,10 +1,9 @@
-"""Text to tokens and back: files, the chat template, and a stream that knows its stop strings."""
+"""A checkpoint's tokenizer and chat template."""
 
 import inspect
 import json
 import re
 import secrets
-import sys
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -17,36 +16,7 @@ Message = dict[str, Any]
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
-_REPLACEMENT = "\ufffd"
 _TEMPLATE_SWITCHES = {"add_generation_prompt", "continue_final_message", "tools", "documents"}
-
-
-def read_text(path: str | Path, encoding: str | None = None) -> str:
-    """A file, or stdin for "-", with Unix line ends. UTF-8 unless a BOM or `encoding` says otherwise."""
-    name = "Standard input" if str(path) == "-" else path
-    try:
-        data = sys.stdin.buffer.read() if str(path) == "-" else Path(path).read_bytes()
-        # The standard library's one function that maps each BOM to its codec happens to live in json.
-        text = data.decode(encoding or json.detect_encoding(data[:4].ljust(4)))
-    except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
-    except LookupError:
-        raise InputError(f"Unknown encoding {encoding!r}.") from None
-    except UnicodeError as error:
-        raise InputError(
-            f"{name} is a binary file or has another encoding ({error}). "
-            "If it is text, name its encoding, as in --encoding cp1252."
-        ) from None
-    if "\0" in text:
-        raise InputError(f"{name} holds NUL bytes: it is a binary file, or needs --encoding.")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_document(path: str, encoding: str | None) -> str:
-    text = read_text(path, encoding)
-    if not text.strip():
-        raise InputError(f"{'Standard input' if path == '-' else path} holds no text.")
-    return text
 
 
 class Tokenizer:
@@ -211,61 +181,6 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
         return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
     return [_map_strings(item, change) for item in value] if isinstance(value, list | tuple) else value
-
-
-class Detokenizer:
-    """Turns tokens into text that is safe to show: what no later token changes, and no part of a stop string.
-
-    A tokenizer with byte fallback decodes a run of byte tokens as a whole, and one stray byte turns all of
-    the run into U+FFFD. So a run is held back until it ends, as is a character that is still incomplete.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
-        # At the start of a text, some tokenizers drop a word's space.
-        self._after_text = len(prompt) > 0 and tokenizer.is_text(prompt[-1])
-        self._pending: list[int] = []  # tokens whose text may still change
-        self._pending_text = ""
-        self._held = ""  # settled text that may be the start of a stop string
-        self._settled_length = 0
-        self.stopped = False
-
-    @property
-    def length(self) -> int:
-        """Whole characters so far, released or not."""
-        return self._settled_length + len(self._pending_text.rstrip(_REPLACEMENT))
-
-    def add(self, token: int) -> str:
-        """The text that this token releases."""
-        if not self._tokenizer.is_text(token):
-            return ""
-        self._pending.append(token)
-        decode = self._tokenizer.decode_after_text if self._after_text else self._tokenizer.decode
-        self._pending_text = decode(self._pending)
-        if not self._pending_text.endswith(_REPLACEMENT) and not self._tokenizer.is_byte(token):
-            self._settle()
-
-        text = self._held + self._pending_text.rstrip(_REPLACEMENT)
-        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self.stopped, self._held, self._pending_text = True, "", ""
-            return text[: min(found)]
-        return self._release()
-
-    def finish(self) -> str:
-        """All that was held back, now that no token follows."""
-        return self._held + self._pending_text
-
-    def _settle(self) -> None:
-        self._held += self._pending_text
-        self._settled_length += len(self._pending_text)
-        self._pending, self._pending_text, self._after_text = [], "", True
-
-    def _release(self) -> str:
-        text = self._held
-        undecided = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
-        safe = next(undecided, len(text))
-        self._held = text[safe:]
-        return text[:safe]
 
 
 def common_length(known: list[int], tokens: list[int], offset: int = 0) -> int:

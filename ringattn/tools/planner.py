@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from ringattn.config.options import CARDS, PlanOptions, parse_size
-from ringattn.distributed.devices import pick_dtype
+from ringattn.config.options import parse_size
+from ringattn.config.tools import CARDS, PlanOptions
 from ringattn.engine.sizing import RUNTIME_BYTES, Sizing, check_mesh, tensor_parallel_choices
+from ringattn.ops.dtypes import pick_dtype
 from ringattn.tokenizer.inputs import InputProcessor
 
 _MOST_HOSTS = 128

@@ -12,9 +12,9 @@ from ringattn.attention import sparse
 from ringattn.attention.backends import choice, flex, sparse_cpu
 from ringattn.attention.backends.contract import OWN_BLOCK, Blocks, reference
 from ringattn.attention.layout import Chunking
+from tests.helpers.checks import FAMILIES, mean_error
 from tests.helpers.ranks import agreed
 from tests.helpers.tiny import SMALL_STEPS, expected_greedy, expected_scores, make_model, random_tokens
-from tests.models.test_decoder import FAMILIES, mean_error
 
 SPARSE = SMALL_STEPS | {"block_size": 4, "chunk_size": 16, "sparse": True, "sparse_threshold": 0.1}
 PROMPT = random_tokens(403)

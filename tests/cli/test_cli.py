@@ -8,7 +8,7 @@ import pytest
 
 from ringattn.cli.options import read_config
 from ringattn.config.architecture import read_architecture
-from ringattn.config.options import EngineOptions
+from ringattn.config.engine import EngineOptions
 from tests.helpers import shapes
 from tests.helpers.processes import (
     ENVIRONMENT,

@@ -12,14 +12,13 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from ringattn import LLM, InputError
-from ringattn.config.options import EngineOptions
+from ringattn.config.engine import EngineOptions
+from ringattn.documents.prefix import DocumentPrefix
 from ringattn.kv_cache import files as kv_files
 from ringattn.tokenizer.inputs import InputProcessor
+from tests.helpers.documents import DOCUMENT, GREEDY, A, B, load, save
 from tests.helpers.ranks import agreed
 from tests.helpers.tiny import SMALL_STEPS, SMOL, edit_json, expected_greedy, make_model, random_tokens
-
-DOCUMENT, A, B = random_tokens(101), random_tokens(5, 1), random_tokens(7, 2)
-GREEDY = {"max_tokens": 5, "ignore_eos": True}
 
 
 def questions_and_an_eviction(folder):
@@ -105,19 +104,6 @@ def test_dynamic_scaling_cannot_pin_past_the_trained_length(tmp_path):
         assert llm.add_document(DOCUMENT[:20]).tokens == 20
         with pytest.raises(InputError, match="YaRN"):
             llm.add_document(DOCUMENT)
-
-
-def save(model, folder, options=SMALL_STEPS):
-    kv_files._PART_BYTES = 512 * 9
-    with LLM(model, **options) as llm:
-        llm.generate(DOCUMENT[:40], **GREEDY)  # so that the document spans two segments
-        llm.save_document(llm.add_document(DOCUMENT), folder)
-
-
-def load(model, folder, options=SMALL_STEPS):
-    with LLM(model, **options) as llm:
-        out = llm.generate(A, document=llm.load_document(folder), **GREEDY)
-        return out.cached_tokens, out.token_ids, sum(report.kv_bytes_sent for report in llm.reports())
 
 
 @pytest.fixture(scope="module")

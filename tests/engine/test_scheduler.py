@@ -5,7 +5,7 @@ from random import Random
 from pytest import approx
 
 from ringattn import LLM
-from ringattn.config.options import SamplingOptions
+from ringattn.config.sampling import SamplingOptions
 from ringattn.engine.request import Request
 from tests.helpers.ranks import on_ranks
 from tests.helpers.tiny import SMALL_STEPS, expected_greedy, random_tokens

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ringattn import LLM
 from ringattn.tools.haystack import village_sentences
+from tests.helpers.checks import FAMILIES, ORIGINAL, check, mean_error, scores_and_answers
 from tests.helpers.ranks import agreed
 from tests.helpers.tiny import (
     SMALL_STEPS,
@@ -21,7 +22,6 @@ from tests.helpers.tiny import (
     random_tokens,
 )
 
-ORIGINAL = {"original_max_position_embeddings": 32}
 ROPES = {
     "default": {},
     "linear": {"factor": 4.0},
@@ -31,36 +31,6 @@ ROPES = {
     "longrope": {"short_factor": [1.0, 1.1] * 4, "long_factor": [1.5, 4.0] * 4, **ORIGINAL},
     "proportional": {"factor": 2.0, "partial_rotary_factor": 0.5},
 }
-FAMILIES = {
-    "llama": {"attention_bias": True, "mlp_bias": True},
-    "mistral": {"sliding_window": 13, "head_dim": 16},
-    "ministral": {
-        "sliding_window": 9,
-        "head_dim": 16,
-        "layer_types": ["sliding_attention", "full_attention"],
-    },
-    "qwen2": {
-        "use_sliding_window": True,
-        "sliding_window": 7,
-        "max_window_layers": 1,
-        "tie_word_embeddings": True,
-    },
-    "qwen3": {"head_dim": 16, "hidden_size": 48, "shard_size": "100KB"},
-    "phi3": {"sliding_window": 40, **ORIGINAL},
-}
-
-
-def scores_and_answers(folder, prompts, count, options):
-    with LLM(folder, **options) as llm:
-        answers = [llm.generate(prompt, max_tokens=count, ignore_eos=True).token_ids for prompt in prompts]
-        return [llm.score(prompt) for prompt in prompts], answers
-
-
-def check(folder, ranks, prompts, count=6, options=SMALL_STEPS, cached=True):
-    scores, answers = agreed(ranks, scores_and_answers, folder, prompts, count, options)
-    for prompt, score, answer in zip(prompts, scores, answers, strict=True):
-        assert score == approx(expected_scores(folder, prompt), abs=1e-3), len(prompt)
-        assert answer == expected_greedy(folder, prompt, count, cached), len(prompt)
 
 
 @pytest.mark.parametrize(
@@ -131,10 +101,6 @@ def test_longrope_prefills_again_at_its_boundary(tmp_path):
     folder = make_model(tmp_path, rope_parameters=rope, max_position_embeddings=64)
     tokens = random_tokens(20)
     check(folder, 2, [tokens[:12], tokens[:16], tokens, tokens[:12]], count=10, cached=False)
-
-
-def mean_error(scores, exact):
-    return float((torch.tensor(scores) - torch.tensor(exact)).abs().mean())
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ from pytest import approx
 from transformers import AutoTokenizer
 
 from ringattn import LLM
-from ringattn.config.options import EngineOptions, NeedleOptions
+from ringattn.config.engine import EngineOptions
+from ringattn.config.tools import NeedleOptions
 from ringattn.tokenizer.inputs import InputProcessor
 from ringattn.tools.evals.cases import Case
 from ringattn.tools.evals.needle import Trials

@@ -124,15 +124,5 @@ def empty_kv(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
     return torch.empty_permuted(shape, order, dtype=dtype, device=device)
 
 
-def has_onednn(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available() or not torch.backends.cpu.get_cpu_capability().startswith(
-        "AVX"
-    ):
-        return False
-    return dtype == torch.float32 or (
-        dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
-
-
 def onednn() -> Kernel:
     return Kernel("onednn", _tiled)

@@ -6,15 +6,8 @@ import torch
 from torch import Tensor
 
 from ringattn.attention.backends.contract import NO_KEYS, OWN_BLOCK, Blocks
-from ringattn.attention.backends.cpu import (
-    HEADROOM,
-    TRUSTED_SUMS,
-    exp_scores,
-    guess_shift,
-    has_onednn,
-    to_heads,
-    to_rows,
-)
+from ringattn.attention.backends.cpu import HEADROOM, TRUSTED_SUMS, exp_scores, guess_shift, to_heads, to_rows
+from ringattn.ops.dtypes import has_onednn
 
 _LEAST_SUM = math.exp(-76)  # lower than for dense tiles, since the guess may come from a key that is not read
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from ringattn.config.options import BenchOptions, SamplingOptions
+from ringattn.config.sampling import SamplingOptions
+from ringattn.config.tools import BenchOptions
 from ringattn.engine.commands import Probe
 from ringattn.engine.model_runner import RankReport
 from ringattn.engine.request import Request

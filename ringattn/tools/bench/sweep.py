@@ -10,7 +10,7 @@ from random import Random
 
 import torch
 
-from ringattn.config.options import MEASURES, BenchOptions
+from ringattn.config.tools import MEASURES, BenchOptions
 from ringattn.distributed.devices import core_count
 from ringattn.engine.commands import Probe
 from ringattn.engine.executor import Executor

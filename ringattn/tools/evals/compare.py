@@ -5,7 +5,8 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
-from ringattn.config.options import CompareOptions, EngineOptions
+from ringattn.config.engine import EngineOptions
+from ringattn.config.tools import CompareOptions
 from ringattn.engine.executor import Executor
 from ringattn.llm import LLM
 from ringattn.tokenizer.inputs import InputProcessor

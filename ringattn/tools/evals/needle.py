@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from ringattn.config.options import NeedleOptions
+from ringattn.config.tools import NeedleOptions
 from ringattn.errors import InputError
 from ringattn.llm import LLM
 from ringattn.tokenizer.inputs import InputProcessor

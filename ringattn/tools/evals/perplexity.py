@@ -8,7 +8,7 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
-from ringattn.config.options import EngineOptions
+from ringattn.config.engine import EngineOptions
 from ringattn.engine.executor import Executor
 from ringattn.errors import InputError
 from ringattn.llm import LLM
