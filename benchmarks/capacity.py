@@ -31,17 +31,20 @@ def capped(cap, job, *args):
 
 def fill(options, length=None):
     """Runs `length` tokens, by default the most that the engine admits."""
-    from ringattn import LLM, InputError
+    from ringattn import InputError
+    from ringattn.config.engine import EngineOptions
+    from ringattn.engine.blocking import BlockingEngine
+    from ringattn.engine.executor import Executor
     from ringattn.engine.sizing import RUNTIME_BYTES
 
-    with LLM(**options) as llm:
-        sizing = llm.executor.runner.sizing
-        length = length or sizing.chunking.longest(llm.scheduler.tree.capacity)
+    with Executor.start(EngineOptions(**options)) as executor:
+        engine = BlockingEngine(executor)
+        sizing, length = engine.core.sizing, length or engine.core.longest_sequence
         try:
-            llm.generate([5] * length, max_tokens=1)
+            engine.generate([5] * length, max_tokens=1)
         except InputError as refusal:
             return {"refusal": str(refusal)}
-        fullest = max(llm.reports(), key=lambda report: report.peak_memory_bytes)
+        fullest = max(engine.core.reports(), key=lambda report: report.peak_memory_bytes)
         predicted = RUNTIME_BYTES["cpu"] + sizing.weight_bytes + sizing.workspace_bytes + fullest.kv_bytes
         return {
             "length": length,

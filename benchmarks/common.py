@@ -8,6 +8,9 @@ from pathlib import Path
 from random import Random
 
 from ringattn.cli.files import read_text
+from ringattn.config.engine import EngineOptions
+from ringattn.config.model import ModelConfig
+from ringattn.tokenizer.inputs import InputProcessor
 from ringattn.tools.haystack import village_sentences
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,10 +52,15 @@ def text_of(file):
     return read_text(file) if file else "".join(islice(village_sentences(Random(0)), 4000))
 
 
-def tokens_of(processor, file, count):
+def processor_of(options):
+    return InputProcessor(ModelConfig(EngineOptions(**options)))
+
+
+def tokens_of(options, file, count):
     """The first `count` tokens of the file, repeated if it is too short. Without a tokenizer, random ones."""
+    processor = processor_of(options)
     if not processor.tokenizer:
-        return Random(0).choices(range(processor.arch.vocab_size), k=count)
+        return Random(0).choices(range(processor.config.arch.vocab_size), k=count)
     return list(islice(cycle(processor.tokenizer.encode(text_of(file))), count))
 
 

@@ -7,6 +7,7 @@ import tempfile
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 
 from benchmarks.common import cold, dummy_model, seconds, token_seconds, tokens_of
@@ -14,12 +15,15 @@ from ringattn import LLM, InputError
 from ringattn.attention import sparse
 from ringattn.attention.backends.choice import candidates, choose_kernel
 from ringattn.attention.backends.contract import OWN_BLOCK
+from ringattn.attention.backends.paged_choice import choose_paged_kernel
 from ringattn.attention.layout import one_chunk
 from ringattn.attention.plans import plan_whole
 from ringattn.attention.ring import Ring, fetch_from
+from ringattn.attention.work_list import Entries, Readers, WorkList, build_work_list
 from ringattn.distributed.devices import describe, synchronize
 from ringattn.ops.encoding import Encoding
 from ringattn.ops.pointwise import pointwise_for
+from ringattn.ops.transfer import upload
 
 TINY = {"vocab_size": 512, "hidden_size": 512, "intermediate_size": 256, "num_hidden_layers": 2}
 
@@ -44,18 +48,20 @@ class Parts:
         from benchmarks.peer import Transformers
 
         with LLM(**self.model(), kv_cache_memory="18GiB") as llm:
-            say(f"{describe(self.device)}, torch {torch.__version__}, {llm.executor.runner.ring.kernel.name}")
-            tokens = tokens_of(llm.executor.processor, None, 128 * self.k - 64)
+            say(f"{describe(self.device)}, torch {torch.__version__}")
+            tokens = tokens_of(self.model(), None, 128 * self.k - 64)
             out = cold(llm, tokens, max_tokens=33)
             say(f"First token at {len(tokens):,}: {out.ttft_s:.2f} s (target 9.5)")
             say(f"Decode: {token_seconds(out) * 1000:.1f} ms a token (target 12)")
+            questions = [[*tokens, first] for first in range(32)]
+            together = llm.generate(questions, max_tokens=33, ignore_eos=True)
+            say(f"32 questions on it: {token_seconds(together[-1]) * 1000:.1f} ms a step")
             self.profile("decode", llm.generate, tokens, max_tokens=9, ignore_eos=True)
             for length in (77, self.k + 11, 19 * self.k + 3):
                 first, again = (cold(llm, tokens[:length], max_tokens=2).total_s for _ in range(2))
                 say(f"New length {length:,}: {first:.3f} s, and again {again:.3f} s")
             self.profile("prefill at 32K", cold, llm, tokens[: 32 * self.k])
-            llm.reset_prefix_cache()
-            peer = Transformers(llm, torch.bfloat16)
+            peer = Transformers(self.model(), torch.bfloat16)
             say(f"Log-probabilities differ from transformers' by {peer.check(llm, tokens[:600]):.3f}")
         theirs = min(peer.first_token(tokens) for _ in range(2))
         say(f"transformers' first token: {theirs:.2f} s, {theirs / out.ttft_s:.2f} times ours")
@@ -86,17 +92,21 @@ class Parts:
             except InputError as error:
                 say(str(error))
                 continue
-            rectangle, square, decode = (
-                self.best_seconds(attend, q[:count], *kv[:keys].unbind(1), causal, 0.1)
-                for count, keys, causal in (
-                    (len(q), 4 * len(q), False),
-                    (len(q), len(q), True),
-                    (1, len(kv), False),
-                )
-            )
+            rectangle = self.best_seconds(attend, q, *kv[: 4 * len(q)].unbind(1), False, 0.1)
+            square = self.best_seconds(attend, q, *kv[: len(q)].unbind(1), True, 0.1)
             tera = q.numel() * len(q) / 1e12
             rates = f"{16 * tera / rectangle:.3g} TFLOP/s full, {2 * tera / square:.3g} causal"
-            say(f"{name}: {rates}; decode reads {kv.nbytes / decode / 1e9:.0f} GB/s")
+            say(f"{name}: {rates}")
+
+        pool = kv.unflatten(0, (-1, 64))
+        kernel, blocks = choose_paged_kernel(pool, Encoding(q.dtype), 32, 128), np.arange(len(pool))
+        for rows in (1, 32):
+            readers = Readers([range(len(kv) - rows, len(kv))], [0], 64)
+            work = build_work_list(readers, Entries(0 * blocks, blocks, blocks), None, kernel.split)
+            taken = self.best_seconds(
+                kernel.attend, q[:rows], pool, WorkList(*upload(work, self.device)), None, 0.1
+            )
+            say(f"{kernel.name}, over pages: {rows} queries read {kv.nbytes / taken / 1e9:.0f} GB/s")
 
     def offload(self):
         """A quarter of the layers, to fit the time. Each layer has the same work and the same transfers."""
@@ -104,7 +114,7 @@ class Parts:
             "allow_extrapolation": True,
             "max_model_len": 257 * self.k,
         }
-        budget = 257 * self.k * 4096 * (8 if self.on_gpu else 2)
+        budget = (257 * self.k + 128) * 4096 * (8 if self.on_gpu else 2)
         variants = {
             "resident": {"kv_cache_memory": budget},
             "half offloaded": {"kv_cache_memory": budget // 2, "kv_offload": True},
@@ -113,7 +123,7 @@ class Parts:
         first = None
         for name, changes in variants.items():
             with LLM(**options | changes) as llm:
-                out = cold(llm, tokens_of(llm.executor.processor, None, 256 * self.k), max_tokens=4)
+                out = cold(llm, tokens_of(options, None, 256 * self.k), max_tokens=4)
             first = first or out
             rate = f"{first.ttft_s / out.ttft_s:.0%} of the resident rate"
             say(f"{name}: 256K in {out.ttft_s:.2f} s, {rate}; decode {token_seconds(out) * 1000:.1f} ms")
@@ -132,7 +142,7 @@ class Parts:
 
         options = {"sparse": True, "kv_cache_memory": "18GiB", "block_size": 128 if self.on_gpu else 4}
         with mock.patch.object(sparse, "choose", imposed), LLM(**self.model(), **options) as llm:
-            tokens = tokens_of(llm.executor.processor, None, 128 * self.k - 64)
+            tokens = tokens_of(self.model(), None, 128 * self.k - 64)
             first, again = cold(llm, tokens), cold(llm, tokens)
             say(f"At {len(tokens):,}: {first.ttft_s:.2f} s, and again {again.ttft_s:.2f} s (target 4.5)")
             say(f"The share of blocks, {again.blocks_kept:.1%}, is imposed: random weights have no sparsity")
@@ -186,5 +196,6 @@ class Parts:
 
 if __name__ == "__main__":
     logging.basicConfig(format="> %(message)s")
+    logging.getLogger("ringattn.engine.executor").setLevel(logging.INFO)  # it names the kernels
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         getattr(Parts(sys.argv[2], scratch), sys.argv[1])()

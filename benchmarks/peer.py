@@ -8,9 +8,20 @@ from functools import partial
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.common import SMOL, cold, dummy_model, in_turns, seconds, show, token_seconds, tokens_of, yarn
+from benchmarks.common import (
+    SMOL,
+    cold,
+    dummy_model,
+    in_turns,
+    processor_of,
+    seconds,
+    show,
+    token_seconds,
+    tokens_of,
+    yarn,
+)
 from ringattn import LLM
-from ringattn.distributed.devices import core_count
+from ringattn.distributed.devices import core_count, pick_device
 from ringattn.models.loader import random_weights
 from ringattn.models.weights import tensor_shapes
 
@@ -18,25 +29,24 @@ DECODED = 32
 
 
 class Transformers:
-    """The same weights and RoPE values as `llm`."""
+    """The same weights and RoPE values as an engine with these options."""
 
-    def __init__(self, llm, dtype):
-        processor, self.device = llm.executor.processor, llm.executor.runner.device
-        config = AutoConfig.from_pretrained(processor.checkpoint.folder)
-        if processor.options.rope_parameters:
-            config.rope_parameters = processor.arch.rope.values
-            config.max_position_embeddings = processor.max_model_len
+    def __init__(self, options, dtype):
+        ours = processor_of(options).config
+        self.device = pick_device(ours.options.device, 0)
+        config = AutoConfig.from_pretrained(ours.checkpoint.folder)
+        if ours.options.rope_parameters:
+            config.rope_parameters = ours.arch.rope.values
+            config.max_position_embeddings = ours.max_model_len
         settings = {"dtype": dtype, "attn_implementation": "sdpa"}
-        if processor.options.load_format == "dummy":
+        if ours.options.load_format == "dummy":
             with self.device:
                 self.model = AutoModelForCausalLM.from_config(config, **settings).requires_grad_(False)
-            read = random_weights(tensor_shapes(processor.arch), self.device)
+            read = random_weights(tensor_shapes(ours.arch), self.device)
             for name, parameter in self.model.named_parameters():
                 parameter.copy_(read(name, ()))
         else:
-            model = AutoModelForCausalLM.from_pretrained(
-                processor.checkpoint.folder, config=config, **settings
-            )
+            model = AutoModelForCausalLM.from_pretrained(ours.checkpoint.folder, config=config, **settings)
             self.model = model.to(self.device)
         self.cache = None
 
@@ -67,10 +77,10 @@ class Transformers:
 
 class Ours:
     def __init__(self, llm):
-        self.llm, self.tokens = llm, []
+        self.llm, self.ranks, self.tokens = llm, len(llm.reports()), []
 
     def _take_cores(self):
-        torch.set_num_threads(max(1, core_count() // self.llm.executor.size))
+        torch.set_num_threads(max(1, core_count() // self.ranks))
 
     def first_token(self, tokens):
         self._take_cores()
@@ -93,12 +103,12 @@ def report(title, figures, unit="s"):
 def compare(options, lengths, decode_at, ranks=(1, 2), dtypes=("bfloat16", "float32"), file=None, repeats=3):
     with ExitStack() as stack:
         llms = [stack.enter_context(LLM(**options, ranks=count)) for count in ranks]
-        tokens = tokens_of(llms[0].executor.processor, file, max(lengths))
-        peers = {f"transformers {dtype}": Transformers(llms[0], getattr(torch, dtype)) for dtype in dtypes}
+        tokens = tokens_of(options, file, max(lengths))
+        peers = {f"transformers {dtype}": Transformers(options, getattr(torch, dtype)) for dtype in dtypes}
         errors = [peer.check(llm, tokens[:600]) for peer in peers.values() for llm in llms]
         print(f"Log-probabilities agree within {max(errors):.3f} on average", flush=True)
 
-        sides = {f"ringattn on {llm.executor.size}": Ours(llm) for llm in llms} | peers
+        sides = {f"ringattn on {count}": Ours(llm) for count, llm in zip(ranks, llms, strict=True)} | peers
         for length in sorted(lengths):
             runs = {name: partial(side.first_token, tokens[:length]) for name, side in sides.items()}
             if length < 1000:

@@ -52,7 +52,7 @@ def main():
         for key, v in options.items()
     ]
     with Server(*flags) as server, LLM(**options) as llm, tempfile.TemporaryDirectory() as folder:
-        tokens = tokens_of(llm.executor.processor, args.file, 16384)
+        tokens = tokens_of(options, args.file, 16384)
         starts = count(100)  # a first token of its own keeps each prompt cold
         questions = ([next(starts), *tokens[9000:9015]] for _ in count())
         runs = {

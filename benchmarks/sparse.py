@@ -17,7 +17,7 @@ def main():
     for length in args.lengths:
         options = {"model": args.model, "ranks": 2} | yarn(length)
         with LLM(**options) as exact, LLM(**options, sparse=True, sparse_threshold=args.threshold) as sparse:
-            tokens = tokens_of(exact.executor.processor, args.file, length)
+            tokens = tokens_of(options, args.file, length)
             runs = {"exact": lambda t=tokens: cold(exact, t), "sparse": lambda t=tokens: cold(sparse, t)}
             outs = in_turns(runs, args.repeats if length <= 8192 else 1)
         medians = show(f"{length:,} tokens", {name: [out.ttft_s for out in outs[name]] for name in outs})

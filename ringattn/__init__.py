@@ -3,19 +3,29 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ringattn.errors import InputError, RingError
+from ringattn.errors import InputError, RequestError, RingError
 
 if TYPE_CHECKING:
     from ringattn.attention.api import ring_attention, shard, unshard
     from ringattn.documents.store import Document
-    from ringattn.engine.request import Completion
+    from ringattn.engine.outputs import Completion
     from ringattn.llm import LLM
 
-__all__ = ["LLM", "Completion", "Document", "InputError", "RingError", "ring_attention", "shard", "unshard"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "Document",
+    "InputError",
+    "RequestError",
+    "RingError",
+    "ring_attention",
+    "shard",
+    "unshard",
+]
 
 _HOMES = {
     "LLM": "llm",
-    "Completion": "engine.request",
+    "Completion": "engine.outputs",
     "Document": "documents.store",
     "ring_attention": "attention.api",
     "shard": "attention.api",

@@ -12,6 +12,14 @@ class NotFoundError(InputError):
     """The input names a document or a model that is not there."""
 
 
+class NoRoomError(InputError):
+    """The KV cache cannot hold a request or a document beside those that are pinned."""
+
+
+class RequestError(RuntimeError):
+    """One request failed through no fault of its input. The others go on, and the engine stays usable."""
+
+
 class RingError(RuntimeError):
     """A rank died, hung or ran out of memory in the middle of a step. The engine cannot go on."""
 

@@ -5,23 +5,25 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, overload
 
 from ringattn.config.engine import EngineOptions
 from ringattn.config.sampling import SamplingOptions
-from ringattn.documents.prefix import DocumentPrefix
-from ringattn.documents.store import Document, DocumentStore
-from ringattn.engine.commands import Reply, Report
+from ringattn.documents.prefix import DocumentPrefix, chat_tokens, prompt_tokens
+from ringattn.documents.store import Document, DocumentStore, prefill_document
+from ringattn.engine.blocking import BlockingEngine
+from ringattn.engine.commands import Reply
 from ringattn.engine.executor import Executor
 from ringattn.engine.model_runner import RankReport
-from ringattn.engine.progress import progress_bar
-from ringattn.engine.request import Completion, Request
-from ringattn.engine.scheduler import Scheduler
-from ringattn.errors import InputError
+from ringattn.engine.outputs import Completion
+from ringattn.engine.request import Request
+from ringattn.errors import InputError, RequestError
 from ringattn.tokenizer.inputs import Prompt
+from ringattn.tokenizer.token_ids import TokenIds
 from ringattn.tokenizer.tokenizer import Message
 
 T = TypeVar("T")
+Conversation = Sequence[Message]
 
 
 class LLM:
@@ -31,33 +33,72 @@ class LLM:
     Under torchrun every rank makes the same calls and gets the same results; rank 0's arguments count.
     """
 
-    def __init__(self, model: str | os.PathLike[str] | Executor, **options: Any) -> None:
-        if not isinstance(model, Executor):
-            model = Executor.start(EngineOptions.of({"model": os.fspath(model), **options}))
-        self.executor, self.rank = model, model.rank
-        self._lock = threading.RLock()
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._executor = Executor.start(EngineOptions.of({"model": os.fspath(model), **options}))
+        self.rank = self._executor.rank
+        self._lock = threading.RLock()  # rank 0's becomes the engine's
         try:
             self._on_rank_0(self._load)
         except BaseException as error:
             self.__exit__(type(error))
             raise
 
+    @overload
     def generate(
         self, prompt: Prompt, *, document: Document | str | None = None, **sampling: Any
-    ) -> Completion:
-        """Continue a text or token ids, after `document` if one is given. No template is applied."""
-        return self._complete(lambda: self.prompt_tokens(prompt, document), sampling)
+    ) -> Completion: ...
 
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], *, document: Document | str | None = None, **sampling: Any
+    ) -> list[Completion]: ...
+
+    def generate(
+        self, prompt: Prompt | Sequence[Prompt], *, document: Document | str | None = None, **sampling: Any
+    ) -> Completion | list[Completion]:
+        """Continue a text or token ids, after `document` if one is given. No template is applied.
+
+        A list of such prompts runs as one batch, and gives a list of completions in the same order.
+        """
+        return self._complete(prompt, lambda one: self._prompt_tokens(one, document), sampling, _is_prompt)
+
+    @overload
     def chat(
         self,
-        messages: Sequence[Message],
+        messages: Conversation,
         *,
         document: Document | str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         **sampling: Any,
-    ) -> Completion:
-        """Answer a conversation: `[{"role": "user", "content": "..."}]`. `document` comes first."""
-        return self._complete(lambda: self.chat_tokens(messages, chat_template_kwargs, document), sampling)
+    ) -> Completion: ...
+
+    @overload
+    def chat(
+        self,
+        messages: Sequence[Conversation],
+        *,
+        document: Document | str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        **sampling: Any,
+    ) -> list[Completion]: ...
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        *,
+        document: Document | str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        **sampling: Any,
+    ) -> Completion | list[Completion]:
+        """Answer a conversation: `[{"role": "user", "content": "..."}]`. `document` comes first.
+
+        A list of conversations runs as one batch, and gives a list of completions in the same order.
+        """
+
+        def tokenize(one: Conversation) -> TokenIds:
+            return chat_tokens(self._executor.processor, one, chat_template_kwargs, self._prefix(document))
+
+        return self._complete(messages, tokenize, sampling, lambda item: isinstance(item, list | tuple))
 
     def stream(
         self, prompt: Prompt, *, document: Document | str | None = None, **sampling: Any
@@ -65,8 +106,8 @@ class LLM:
         """`generate`'s text, piece by piece."""
 
         def pieces() -> Iterator[str]:
-            tokens = self.prompt_tokens(prompt, document)
-            yield from self.run(Request(self.executor.processor, tokens, SamplingOptions.of(sampling)))
+            request = Request(self._prompt_tokens(prompt, document), SamplingOptions.of(sampling))
+            yield from (delta.text for delta in self._engine.stream([request]) if delta.text)
 
         source = pieces()
         while (piece := self._on_rank_0(lambda: next(source, None))) is not None:
@@ -74,161 +115,124 @@ class LLM:
 
     def score(self, prompt: Prompt) -> list[float]:
         """The log-probability of each token after the first."""
-        return self._on_rank_0(lambda: [found.logprob for found in self.scored(prompt).prompt_scores])
+
+        def score() -> list[float]:
+            output = self._engine.score(self._executor.processor.tokens(prompt))
+            return [found.logprob for found in output.prompt_scores]
+
+        return self._on_rank_0(score)
 
     def add_document(self, source: Prompt, *, system: str | None = None, raw: bool = False) -> Document:
         """Prefill a text, or token ids, and keep its KV until it is deleted. `raw` is for `generate`."""
-        return self._document(
-            lambda: self.pin(DocumentPrefix.of(self.executor.processor, source, system, raw))
-        )
+
+        def add() -> dict[str, Any]:
+            prefix = DocumentPrefix.of(self._executor.processor, source, system, raw)
+            return asdict(prefill_document(self._engine, self._store, prefix))
+
+        return Document(**self._on_rank_0(add))
 
     def documents(self) -> list[Document]:
-        listed = self._locked(lambda: [asdict(self.store.describe(name)) for name in self.store.contents])
+        listed = self._on_rank_0(lambda: [asdict(entry.document) for entry in self._store.entries()])
         return [Document(**facts) for facts in listed]
 
     def delete_document(self, document: Document | str) -> None:
-        self._locked(lambda: self.store.delete(_name(document)))
+        self._between_steps(lambda: self._store.delete(_id(document)))
 
     def save_document(self, document: Document | str, folder: str | os.PathLike[str]) -> None:
         """Write the document and its KV to a new folder, which every rank must see."""
-        self._locked(lambda: self.store.save(_name(document), Path(folder)))
+        self._between_steps(lambda: self._store.save(_id(document), Path(folder)))
 
     def load_document(self, folder: str | os.PathLike[str]) -> Document:
         """Pin a saved document, on any number of ranks."""
-
-        def load() -> str:
-            with self._lock:
-                return self.store.load(Path(folder))
-
-        return self._document(load)
+        return Document(**self._between_steps(lambda: asdict(self._store.load(Path(folder)).document)))
 
     def reports(self) -> list[RankReport]:
         """Each rank's share of the KV cache, the bytes that it has sent, and its peak memory."""
-        gathered = self._locked(lambda: [asdict(report) for report in self.executor.run(Report())])
+        gathered = self._between_steps(lambda: [asdict(report) for report in self._engine.core.reports()])
         return [RankReport(**figures) for figures in gathered]
 
     def reset_prefix_cache(self) -> None:
         """Forget earlier prompts, so that the next one starts cold. Documents stay."""
-
-        def reset() -> None:
-            self.scheduler.drop_cancelled()
-            self.scheduler.tree.clear(self.scheduler.in_use)
-
-        self._locked(reset)
+        self._on_rank_0(lambda: self._engine.reset_prefix_cache())
 
     def close(self) -> None:
-        with self._lock:
-            self.executor.close()
+        self.__exit__(None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with self._lock:
-            self.executor.__exit__(kind)
-
-    # The rest is for rank 0 alone: the command line, the service and the evaluations build on it.
-
-    def prompt_tokens(self, prompt: Prompt, document: Document | str | None) -> list[int]:
-        if document is None:
-            return self.executor.processor.tokens(prompt)
-        return self.store.content(_name(document)).prompt_tokens(self.executor.processor, prompt)
-
-    def chat_tokens(
-        self, messages: Sequence[Message], options: dict[str, Any] | None, document: Document | str | None
-    ) -> list[int]:
-        if document is None:
-            return self.executor.processor.chat_tokens(messages, options)
-        return self.store.content(_name(document)).chat_tokens(self.executor.processor, messages, options)
-
-    def scored(self, prompt: Prompt, first: int = 1) -> Request:
-        processor = self.executor.processor
-        return self.finish(
-            Request(processor, processor.tokens(prompt), SamplingOptions(max_tokens=0), score_from=first)
-        )
-
-    def pin(self, content: DocumentPrefix) -> str:
-        name = self.finish(self.store.pinning(content)).pin
-        assert name
-        with self._lock:
-            self.store.contents[name] = content
-        return name
-
-    def run(self, request: Request) -> Iterator[str]:
-        """Drive a request to its end, yielding its text. Leaving early cancels it."""
-        with self._lock:
-            self.scheduler.submit(request)
-        try:
-            total = len(request.prompt)
-            with progress_bar("Prefill", shown=total > self.scheduler.chunking.batch_tokens) as advance:
-                while request.prefilled < total and self._step(request):
-                    advance(request.prefilled, total)
-            sent = 0
-            while sent < len(request.pieces) or self._step(request) or sent < len(request.pieces):
-                fresh = request.pieces[sent:]
-                sent += len(fresh)
-                yield from filter(None, fresh)
-        finally:
-            request.cancel()
-        if request.error:
-            raise request.error
-
-    def finish(self, request: Request) -> Request:
-        for _ in self.run(request):
-            pass
-        return request
-
-    def _step(self, request: Request) -> bool:
-        """One step of the scheduler, unless the request has finished. Threads share the steps."""
-        with self._lock:
-            if request.finish_reason:
-                return False
-            self.scheduler.step()
-            return True
+            self._executor.__exit__(kind)
 
     def _load(self) -> None:
-        _ = self.executor.processor.tokenizer  # a damaged one is refused before the weights load
-        self.executor.load()
-        self.scheduler = Scheduler(self.executor)
-        self.store = DocumentStore(self.executor, self.scheduler)
-        if self.executor.runner.device.type == "cuda":
-            self.scheduler.warm_up()
+        self._engine = BlockingEngine(self._executor)
+        self._store, self._lock = DocumentStore(self._engine.core), self._engine.lock
 
-    def _complete(self, tokens: Callable[[], list[int]], sampling: dict[str, Any]) -> Completion:
-        def complete() -> dict[str, Any]:
-            return asdict(
-                self.finish(
-                    Request(self.executor.processor, tokens(), SamplingOptions.of(sampling))
-                ).completion()
-            )
+    def _prefix(self, document: Document | str | None) -> DocumentPrefix | None:
+        return None if document is None else self._store.prefix(_id(document))
 
-        return Completion(**self._on_rank_0(complete))
+    def _prompt_tokens(self, prompt: Prompt, document: Document | str | None) -> TokenIds:
+        return prompt_tokens(self._executor.processor, prompt, self._prefix(document))
 
-    def _document(self, make: Callable[[], str]) -> Document:
-        return Document(**self._on_rank_0(lambda: asdict(self.store.describe(make()))))
+    def _complete(
+        self,
+        given: Any,
+        tokenize: Callable[[Any], TokenIds],
+        sampling: dict[str, Any],
+        is_one: Callable[[Any], bool],
+    ) -> Completion | list[Completion]:
+        """`given` is a list of inputs if its first item `is_one`, and else an input itself."""
 
-    def _locked(self, call: Callable[[], T]) -> T:
-        with self._lock:
-            return self._on_rank_0(call)
+        def complete() -> Any:
+            options, call = SamplingOptions.of(sampling), object()
+            inputs = given.tolist() if hasattr(given, "tolist") else given
+            is_list = isinstance(inputs, list | tuple) and len(inputs) > 0 and is_one(inputs[0])
+            prompts = _tokenize_each(inputs, tokenize) if is_list else [tokenize(inputs)]
+            outputs = self._engine.run([Request(prompt, options, call=call) for prompt in prompts])
+            completions = [vars(output.completion()) for output in outputs]
+            return completions if is_list else completions[0]
+
+        result = self._on_rank_0(complete)
+        return [Completion(**facts) for facts in result] if isinstance(result, list) else Completion(**result)
+
+    def _between_steps(self, call: Callable[[], T]) -> T:
+        return self._on_rank_0(lambda: self._engine.call(call))
 
     def _on_rank_0(self, call: Callable[[], T]) -> T:
-        """Runs `call` on rank 0 while the others follow. Its result or its InputError reaches them all."""
+        """Runs `call` on rank 0 while the others serve it. Its result, or its error, reaches them all."""
+        executor = self._executor
         if self.rank:
-            return self.executor.serve(until_reply=True)
-        if self.executor.size == 1 or self.executor.workers:
+            return executor.serve(until_reply=True)
+        if executor.size == 1 or executor.workers:
             return call()
         with self._lock:
             try:
                 value = call()
-            except InputError as error:
-                self.executor.run(Reply(None, str(error)))
+            except (InputError, RequestError) as error:
+                executor.run(Reply.of_error(error))
                 raise
             except BaseException:
-                self.executor.abandon()
+                executor.abandon()
                 raise
-            self.executor.run(Reply(value))
+            executor.run(Reply(value))
             return value
 
 
-def _name(document: Document | str) -> str:
+def _is_prompt(item: Any) -> bool:
+    """Rather than a token id."""
+    return isinstance(item, str | list | tuple | range) or getattr(item, "ndim", 0) > 0
+
+
+def _tokenize_each(inputs: Sequence[Any], tokenize: Callable[[Any], TokenIds]) -> list[TokenIds]:
+    prompts = []
+    for index, one in enumerate(inputs):
+        try:
+            prompts.append(tokenize(one))
+        except InputError as error:
+            raise type(error)(f"Item {index} of the list: {error}") from None
+    return prompts
+
+
+def _id(document: Document | str) -> str:
     return document.id if isinstance(document, Document) else document

@@ -1,6 +1,7 @@
 """The real CUDA kernels, and several ranks even on one GPU."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from pytest import approx
 
 from ringattn import LLM
 from ringattn.attention.backends import choice
+from tests.helpers.pages import kernel_error
 from tests.helpers.ranks import agreed
 from tests.helpers.tiny import SMALL_STEPS, expected_greedy, expected_scores, make_model, random_tokens
 
@@ -24,6 +26,18 @@ def test_kernel_matches_the_reference(name):
     choice.prove(kernel, torch.device("cuda", 0), torch.bfloat16, 32, 8, 128)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "quantized"), [(torch.bfloat16, False), (torch.float16, True), (torch.float32, False)]
+)
+def test_the_paged_kernel_equals_attention(dtype, quantized):
+    from ringattn.attention.backends import paged_triton
+
+    kernel = partial(paged_triton.kernel, dtype=dtype, cores=100)
+    for seed, window in enumerate((None, 70)):
+        error = kernel_error(kernel, seed, 64, 4, 128, dtype, quantized, window, "cuda")
+        assert error < (1e-4 if dtype == torch.float32 else 3e-2)
+
+
 def run(folder, tokens, options, as_hosts):
     if as_hosts:  # lets NCCL accept ranks that share a GPU
         os.environ.update(NCCL_HOSTID=f"host{dist.get_rank()}", NCCL_SOCKET_IFNAME="lo")
@@ -35,7 +49,7 @@ def run(folder, tokens, options, as_hosts):
     ("ranks", "as_hosts", "options"),
     [
         (1, False, {}),
-        (3, False, {"kv_offload": True, "kv_cache_memory": "9KiB"}),
+        (3, False, {"kv_offload": True, "kv_cache_memory": "9KiB", "kv_offload_memory": "1MiB"}),
         (2, True, {}),
         (4, True, {"tensor_parallel": 2}),
     ],

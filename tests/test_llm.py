@@ -3,11 +3,13 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
 from ringattn import LLM, InputError, RingError
+from ringattn.models.decoder import Decoder
 from tests.helpers.ranks import agreed, on_ranks
 from tests.helpers.tiny import SMALL_STEPS, edit_json, expected_greedy, random_tokens
 
@@ -37,6 +39,34 @@ def test_stream_and_stop(llm):
     stop = next(whole[i : i + 2] for i in range(5, len(whole)) if "\ufffd" not in whole[i : i + 2])
     out = llm.generate("Once", max_tokens=60, ignore_eos=True, stop=stop)
     assert (out.text, out.finish_reason) == (whole.split(stop)[0], "stop")
+
+
+def test_lists_run_as_one_batch_and_come_back_in_order(llm, chatty, monkeypatch):
+    prompts = [PROMPT, "Once", PROMPT[:3], np.array(PROMPT[5:9]), "Once"]
+    chats = [[{"role": "user", "content": text}] for text in ("Why is that?", "Hi")]
+    options = {"max_tokens": 20, "ignore_eos": True, "temperature": 0.8, "seed": 3}
+    alone = [llm.generate(prompt, **options) for prompt in prompts] + [
+        llm.chat(chat, **options) for chat in chats
+    ]
+    forward, steps = Decoder.forward, []
+    monkeypatch.setattr(Decoder, "forward", lambda *args: steps.append(1) or forward(*args))
+    together = llm.generate(prompts, **options) + llm.chat(chats, **options)
+    assert [(out.text, out.prompt_tokens) for out in together] == [
+        (out.text, out.prompt_tokens) for out in alone
+    ]
+    assert len(steps) == 2 * 20
+    assert [out.token_ids for out in llm.generate(torch.tensor([PROMPT]), max_tokens=4)] == [
+        expected_greedy(chatty, PROMPT, 4)
+    ]
+
+
+def test_a_bad_item_of_a_list_is_named_and_nothing_runs(llm):
+    llm.reset_prefix_cache()
+    with pytest.raises(InputError, match="Item 1 of the list: The prompt is empty"):
+        llm.generate(["a", ""])
+    with pytest.raises(InputError, match="Item 1 of the list: messages"):
+        llm.chat([[{"role": "user", "content": "a"}], {"role": "user", "content": "b"}])
+    assert llm.reports()[0].kv_tokens == 0
 
 
 def test_seeds_repeat(llm):
@@ -74,7 +104,7 @@ def test_a_prompt_past_the_kv_budget_says_what_to_change(llama):
 
 def test_running_out_of_memory_in_a_step_says_what_to_change(llama, monkeypatch):
     with LLM(llama, **SMALL_STEPS) as llm:
-        monkeypatch.setattr(llm.executor.runner.model, "forward", lambda *_: torch.empty(2**50))
+        monkeypatch.setattr(Decoder, "forward", lambda *_: torch.empty(2**50))
         with pytest.raises(RingError, match="Lower --chunk-size"):
             llm.generate(PROMPT)
 
@@ -91,6 +121,7 @@ def script(folder):
         return (
             sampled,
             chat,
+            first.generate(["a", PROMPT], max_tokens=3),
             list(first.stream("Once", max_tokens=9)),
             first.generate(PROMPT, max_tokens=5).token_ids,
         )

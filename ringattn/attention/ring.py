@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 from ringattn.attention.backends.contract import Kernel
-from ringattn.attention.plans import Mask, Plan, Source, Step
+from ringattn.attention.plans import Hop, Mask
 from ringattn.attention.sparse import Selection
 from ringattn.distributed.transport import Transport
 from ringattn.ops.encoding import Encoding
 from ringattn.ops.pointwise import Pointwise
 
-Fetch = Callable[[list[Source]], Iterator[Tensor]]  # this rank's KV as stored: [tokens, 2, kv_heads, width]
+Fetch = Callable[[list[range]], Iterator[Tensor]]  # rows of this rank's KV: [tokens, 2, kv_heads, width]
 Partial = tuple[Tensor, Tensor]  # output [queries, heads, dim] and log-sum-exp [queries, heads]
 
 
 def fetch_from(kv: Tensor) -> Fetch:
-    return lambda sources: (kv[rows.start : rows.stop] for _, rows in sources)
+    return lambda parcels: (kv[rows.start : rows.stop] for rows in parcels)
 
 
 class Ring:
@@ -29,49 +29,51 @@ class Ring:
         self._buffers: Tensor | None = None  # two parcels: one is read while the other fills
 
     def attend(
-        self, q: Tensor, plan: Plan, fetch: Fetch, scale: float, selection: Selection | None = None
+        self, q: Tensor, plan: list[Hop], fetch: Fetch, scale: float, selection: Selection | None = None
     ) -> Tensor:
-        """Attention of this rank's queries [tokens, heads, dim] over the KV of all ranks."""
+        """Attention of this rank's queries [tokens, heads, dim] over the KV of all ranks, which rotates."""
         partial: Partial | None = None
         if selection:
             partial = self._merged(None, q, slice(None), *selection.attend_outliers(q, scale))
-        own = fetch([step.source for step in plan.steps if step.source])
-        for index, step in enumerate(plan.steps):
-            if step.source:
+        own = fetch([hop.own_rows for hop in plan if hop.own_rows is not None])
+        largest = max((hop.receive for hop in plan), default=0)
+        for index, hop in enumerate(plan):
+            if hop.own_rows is not None:
                 kv = next(own)
-            if step.exchanges:
-                incoming = self._buffer(index % 2, kv, plan)[: step.receive]
-                wait = self.transport.pass_on(kv[: step.send], incoming)
-            for rows, out, lse in self._compute(q, kv, step, scale, selection):
+            if hop.exchanges:
+                incoming = self._buffer(index % 2, kv, largest)[: hop.receive]
+                wait = self.transport.pass_on(kv[: hop.send], incoming)
+            for rows, out, lse in self._compute(q, kv, hop, scale, selection):
                 partial = self._merged(partial, q, rows, out, lse)
-            if step.exchanges:
+            if hop.exchanges:
                 wait()
                 kv = incoming
-
-        out, lse = partial or _nothing_seen(q)
-        if plan.gathers and self.transport.size > 1:
-            partials = self.transport.all_gather(torch.cat((out.float(), lse[..., None]), -1))
-            out = self._pointwise.merge_ranks(partials)
+        out, _ = partial or _nothing_seen(q)
         return out.to(q.dtype)
 
-    def _buffer(self, which: int, like: Tensor, plan: Plan) -> Tensor:
-        tokens = max(step.receive for step in plan.steps)
+    def join(self, partials: Tensor) -> Tensor:
+        """The output of queries that all ranks hold, from each one's [tokens, heads, dim + 1] over its KV."""
+        if self.transport.size == 1:
+            return partials[..., :-1]
+        return self._pointwise.merge_ranks(self.transport.all_gather(partials))
+
+    def _buffer(self, which: int, like: Tensor, tokens: int) -> Tensor:
         if self._buffers is None or self._buffers.shape[1] < tokens:
             self._buffers = None  # freed before its successor is made
             self._buffers = like.new_empty(2, tokens, *like.shape[1:])
         return self._buffers[which]
 
     def _compute(
-        self, q: Tensor, stored: Tensor, step: Step, scale: float, selection: Selection | None
+        self, q: Tensor, stored: Tensor, hop: Hop, scale: float, selection: Selection | None
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Rows of the queries, with their output and log-sum-exp over some of the step's keys."""
-        if not step.tiles:
+        """Rows of the queries, with their output and log-sum-exp over some of the hop's keys."""
+        if not hop.tiles:
             return
         kv = self.encoding.decode(stored)
         if selection:
-            yield slice(None), *selection.attend(q, kv, step.keys, scale)
+            yield slice(None), *selection.attend(q, kv, hop.keys, scale)
             return
-        for queries, all_keys, mask in step.tiles:
+        for queries, all_keys, mask in hop.tiles:
             rows = slice(queries.start, queries.stop)
             for keys in self.kernel.cut(len(queries), all_keys) if mask is Mask.FULL else [all_keys]:
                 k, v = kv[keys.start : keys.stop].unbind(1)

@@ -28,15 +28,15 @@ def demo(engine: EngineOptions = _LAPTOP) -> None:
         {"role": "assistant", "content": "The secret pass code is"},  # a small model needs its answer begun
     ]
     with on_rank_0(engine) as executor:
-        from ringattn.llm import LLM
+        from ringattn.engine.blocking import BlockingEngine
 
-        llm = LLM(executor)
+        loaded = BlockingEngine(executor)
         log.info(f"Planted: the secret pass code is {_CODE}.")
-        begun = {"continue_final_message": True}
-        out = llm.chat(messages, chat_template_kwargs=begun, max_tokens=16, stop=".")
-        trained = executor.processor.arch.rope.trained_length
+        tokens = executor.processor.chat_tokens(messages, {"continue_final_message": True})
+        out = loaded.generate(tokens, max_tokens=16, stop=".")
+        trained = executor.config.arch.rope.trained_length
         print(f"After {out.prompt_tokens:,} tokens (trained for {trained:,}): the pass code is{out.text}.")
-        log_figures(llm, out)
+        log_figures(out, loaded.core.reports())
     if _CODE not in out.text:
         log.error("The model did not find the code.")
         raise typer.Exit(1)

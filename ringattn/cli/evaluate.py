@@ -36,21 +36,21 @@ def needle(
     """Hide pass codes in a long text, and ask for them."""
     shares = [percent / 100 for percent in parse_numbers(depths, "depths", float, 0, 100)]
     with on_rank_0(engine) as executor:
-        from ringattn.llm import LLM
+        from ringattn.engine.blocking import BlockingEngine
         from ringattn.tools.evals import needle
 
-        processor = executor.processor
-        window = engine.max_model_len or processor.arch.rope.valid_length
+        processor, config = executor.processor, executor.config
+        window = engine.max_model_len or config.arch.rope.valid_length
         quarters = [min(window * part // 4, window - needle.ANSWER_TOKENS) for part in range(1, 5)]
         tokens = sorted(parse_numbers(lengths, "lengths")) if lengths else quarters
-        processor.check_length(tokens[-1] + needle.ANSWER_TOKENS, "The longest prompt, with its answer, has")
+        config.check_length(tokens[-1] + needle.ANSWER_TOKENS, "The longest prompt, with its answer, has")
         trials = needle.Trials(
             processor, read_document(file, encoding) if file else None, tokens[-1], options
         )
         list(trials.at(tokens[0], shares))  # refuses a length that is too short
         results = Results("needle", output, engine=asdict(engine), needle=asdict(options))
         with results.shown_by(needle.show):
-            needle.run(LLM(executor), trials, tokens, shares, results)
+            needle.run(BlockingEngine(executor), trials, tokens, shares, results)
 
 
 def perplexity(
@@ -107,9 +107,9 @@ def compare(
 
 def rope(engine: EngineOptions, output: Output = None) -> None:
     """Show the RoPE values in effect, and plot their wavelengths. It needs no weights."""
-    from ringattn.tokenizer.inputs import InputProcessor
+    from ringattn.config.model import ModelConfig
     from ringattn.tools.evals import wavelengths
 
-    processor, results = InputProcessor(engine), Results("rope", output, model=engine.model)
+    config, results = ModelConfig(engine), Results("rope", output, model=engine.model)
     with results.shown_by(wavelengths.show):
-        wavelengths.run(processor, results)
+        wavelengths.run(config, results)

@@ -32,16 +32,19 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Work out memory, the longest context and the fewest GPUs. It needs no weights and no GPU."""
+    from ringattn.config.model import ModelConfig
     from ringattn.tokenizer.inputs import InputProcessor
     from ringattn.tools.planner import Planner
 
     if (files and options.context) or (more_files and not files):
         raise InputError("Give either --context or --files.")
-    processor = InputProcessor(engine)
-    context = _usual_length(processor, files + (more_files or []), encoding) if files else options.context
-    figures = Planner(processor, options, context or processor.max_model_len).plan()
+    config = ModelConfig(engine)
+    context = options.context
+    if files:
+        context = _usual_length(InputProcessor(config), files + (more_files or []), encoding)
+    figures = Planner(config, options, context or config.max_model_len).plan()
     try:
-        processor.check_length(figures["context"], "The context has")
+        config.check_length(figures["context"], "The context has")
         figures["warning"] = None
     except InputError as refusal:
         figures["warning"] = str(refusal)

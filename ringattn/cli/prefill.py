@@ -29,12 +29,14 @@ def prefill(
     with on_rank_0(engine) as executor:
         from ringattn.documents.prefix import DocumentPrefix
         from ringattn.documents.saved import check_free
-        from ringattn.llm import LLM
+        from ringattn.documents.store import DocumentStore, prefill_document
+        from ringattn.engine.blocking import BlockingEngine
 
-        content = DocumentPrefix.of(
+        prefix = DocumentPrefix.of(
             executor.processor, "\n\n".join(read_document(path, encoding) for path in file), system, raw
         )
         check_free(save)
-        llm = LLM(executor)
-        llm.save_document(llm.pin(content), save)
-        log.info(f"Saved {len(content.tokens):,} tokens to {save}")
+        loaded = BlockingEngine(executor)
+        store = DocumentStore(loaded.core)
+        store.save(prefill_document(loaded, store, prefix).id, save)
+        log.info(f"Saved {len(prefix.tokens):,} tokens to {save}")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def on_rank_0(options: EngineOptions) -> Iterator["Executor"]:
-    """Rank 0 runs the body, and can check its input before any weights load. The others only follow."""
+    """Rank 0 runs the body, and can check its input before any weights load. The others only serve it."""
     from ringattn.engine.executor import Executor
 
     with Executor.start(options) as executor:

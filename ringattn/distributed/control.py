@@ -15,26 +15,23 @@ from ringattn.distributed.groups import Membership, gloo_group, wait_for
 from ringattn.errors import InputError, PeerError
 
 _FOREVER = timedelta(days=3650)
-_FRAME = 2048  # bytes of a control message that travel with its length; a decode step fits
+_FRAME = 2**14  # bytes of a command that travel with its length; a decode step at 128K tokens fits
 
 
 class Control:
-    """Small JSON messages between the ranks, always over gloo, so that idle ranks wait outside NCCL."""
+    """Small messages between the ranks, always over gloo, so that idle ranks wait outside NCCL."""
 
     def __init__(self, member: Membership, timeout_seconds: float) -> None:
         self.rank, self.size = member.rank, member.size
         self.timeout = timedelta(seconds=timeout_seconds)
         self._group: Any = gloo_group(member, "control", self.timeout) if self.size > 1 else None
 
-    def broadcast(self, message: Any = None) -> Any:
+    def broadcast(self, message: bytes = b"") -> bytes:
         """Rank 0's message, on every rank. The others wait for it as long as it takes."""
-        if self.size == 1:
-            return message
-        body = b"" if self.rank else json.dumps(message).encode()
-        head = self._broadcast_bytes(len(body).to_bytes(8, "little") + body[:_FRAME], 8 + _FRAME)
+        head = self._broadcast_bytes(len(message).to_bytes(8, "little") + message[:_FRAME], 8 + _FRAME)
         length = int.from_bytes(head[:8], "little")
-        rest = self._broadcast_bytes(body[_FRAME:], length - _FRAME) if length > _FRAME else b""
-        return json.loads(head[8 : 8 + length] + rest) if self.rank else message
+        rest = self._broadcast_bytes(message[_FRAME:], length - _FRAME) if length > _FRAME else b""
+        return bytes(head[8 : 8 + length] + rest)
 
     def _broadcast_bytes(self, data: bytes, length: int) -> bytearray:
         buffer = bytearray(data.ljust(length))
@@ -43,7 +40,7 @@ class Control:
         return buffer
 
     def all_gather(self, message: Any, patient: bool = False) -> list[Any]:
-        """Every rank's message. `patient` is for after a download or a load, which may take any time."""
+        """Every rank's JSON. `patient` is for after a download or a load, which may take any time."""
         if self.size == 1:
             return [message]
         body = json.dumps(message).encode()

@@ -6,7 +6,7 @@ import socket
 import torch
 
 from ringattn.distributed.control import Control, Lifeline
-from ringattn.distributed.devices import memory_pool
+from ringattn.distributed.devices import memory_pool, synchronize
 from ringattn.distributed.groups import Membership
 from ringattn.distributed.transport import Transport
 from ringattn.errors import InputError
@@ -38,10 +38,23 @@ class Mesh:
             Transport.connect(member.among(ranks, name), use_nccl, control.timeout)
             for name, ranks in groups.items()
         )
+        self.capturable = use_nccl  # gloo's transfers go through the host, which no CUDA graph can hold
         self.aborted = False
         self._lifeline = (
             Lifeline(member, control.timeout, self._abort) if use_nccl and member.size > 1 else None
         )
+
+    def connect(self, device: torch.device) -> None:
+        """NCCL connects, and takes its memory, at the first call of each kind. All ranks call this together."""
+        for elements in (1, 2**20):  # it has other protocols for small messages
+            outgoing, incoming = torch.zeros(2, elements, device=device)
+            for transport in (self.ring, self.tensor):
+                transport.all_reduce(outgoing)
+                transport.all_gather(outgoing)
+            if self.ring.size > 1:
+                self.ring.pass_on(outgoing, incoming)()
+        synchronize(device)
+        self.ring.kv_bytes_sent = self.ring.partial_bytes_sent = self.tensor.partial_bytes_sent = 0
 
     def _abort(self) -> None:
         self.aborted = True

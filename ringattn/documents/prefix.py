@@ -8,13 +8,16 @@ from typing import Any
 
 from ringattn.errors import InputError
 from ringattn.tokenizer.inputs import InputProcessor, Prompt
-from ringattn.tokenizer.tokenizer import Message, common_length, plain_messages
+from ringattn.tokenizer.token_ids import TokenIds, Tokens, as_tokens, common_length
+from ringattn.tokenizer.tokenizer import Message, plain_messages
 
 _ENDING = 2048  # characters that stand in for the whole text while a question is tokenized
 _MARGIN = 4  # tokens before the text's end that may still merge with what follows
+_OVERLAP = 16  # tokens before the margin on which the whole text and its ending must agree
+_SAMPLE_QUESTIONS = ("a", "\n\n1", " the", "'s")  # each may merge with the text's end in another way
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DocumentPrefix:
     """Naming a document gives the same tokens as sending its text in place, only sooner."""
 
@@ -22,64 +25,77 @@ class DocumentPrefix:
     system: str | None
     raw: bool  # whether `tokens` begin a raw prompt or a chat
     created: int  # also the chat template's date
-    tokens: list[int]
+    tokens: Tokens
     stand_in: list[int]  # what `tokens` would be if the text were only its ending; empty if that is no guide
 
     @classmethod
     def of(
         cls, processor: InputProcessor, source: Prompt, system: str | None = None, raw: bool = False
     ) -> "DocumentPrefix":
-        raw = raw or not isinstance(source, str) or not processor.require_tokenizer().has_template
+        if not isinstance(source, str) or not processor.require_tokenizer().has_template:
+            raw = True
         if raw and system is not None:
             raise InputError("A system message needs a chat template, and cannot go with a raw document.")
+        created = int(time.time())
         if not isinstance(source, str):
-            return cls(None, None, True, int(time.time()), processor.tokens(source), [])
+            return cls(None, None, raw, created, as_tokens(processor.tokens(source)), [])
         if not source.strip():
             raise InputError("The document is empty.")
-        draft = cls(source, system, raw, int(time.time()), [], [])
+        return cls(source, system, raw, created, as_tokens([]), [])._tokenized(processor, source)
 
-        def ask(text: str, question: str) -> list[int]:
-            if raw:
-                return processor.tokens(text + question)
-            return draft._render_chat(processor, text, [{"role": "user", "content": question}], {})
-
-        whole = ask(source, "a")
-        probes = [ask(source[-_ENDING:], question) for question in ("a", "\n\n1", " the", "'s")]
-        stable = max(1, min(common_length(probes[0], probe) for probe in probes) - _MARGIN)
-        after = len(probes[0]) - stable
-        in_step = whole[-after - 16 :] == probes[0][-after - 16 :]
-        return replace(
-            draft, tokens=whole[: max(1, len(whole) - after)], stand_in=probes[0][:stable] * in_step
-        )
-
-    def prompt_tokens(self, processor: InputProcessor, prompt: Prompt) -> list[int]:
+    def prompt_tokens(self, processor: InputProcessor, prompt: Prompt) -> TokenIds:
         """The document, continued by a raw prompt."""
         if self.text is not None and isinstance(prompt, str):
-            return self._quickly(processor, self.text, lambda text: processor.tokens(f"{text}{prompt}"))
-        if isinstance(prompt, str):
-            prompt = processor.require_tokenizer().encode(prompt, add_special_tokens=False)
-        document = self.tokens if self.text is None else processor.tokens(self.text)
-        return processor.tokens(document + (processor.tokens(prompt) if len(prompt) else []))
+            tokens = self._render(self.text, lambda text: processor.tokens(f"{text}{prompt}"))
+        else:
+            if isinstance(prompt, str):
+                prompt = processor.require_tokenizer().encode(prompt, add_special_tokens=False)
+            document = (
+                TokenIds.of(self.tokens) if self.text is None else self._render(self.text, processor.tokens)
+            )
+            tokens = document.extended(processor.tokens(prompt) if len(prompt) else [])
+        processor.config.check_length(len(tokens))
+        return tokens
 
     def chat_tokens(
         self, processor: InputProcessor, messages: Sequence[Message], options: dict[str, Any] | None
-    ) -> list[int]:
+    ) -> TokenIds:
         """A chat whose first user message begins with the document."""
         if self.text is None:
             raise InputError("A document of token ids cannot go into a chat. Give its text instead.")
-        return self._quickly(
-            processor, self.text, lambda text: self._render_chat(processor, text, messages, options or {})
-        )
-
-    def _quickly(self, processor: InputProcessor, text: str, render: Callable[[str], list[int]]) -> list[int]:
-        short = render(text[-_ENDING:])
-        if not self.stand_in or short[: len(self.stand_in)] != self.stand_in:
-            return render(text)
-        tokens = self.tokens + short[len(self.stand_in) :]
-        processor.check_length(len(tokens))
+        tokens = self._render(self.text, lambda text: self._chat(processor, text, messages, options or {}))
+        processor.config.check_length(len(tokens))
         return tokens
 
-    def _render_chat(
+    def _tokenized(self, processor: InputProcessor, text: str) -> "DocumentPrefix":
+        """With the tokens that no question changes, found by asking a few about the text's ending."""
+
+        def ask(document: str, question: str) -> list[int]:
+            if self.raw:
+                return processor.tokens(document + question)
+            return self._chat(processor, document, [{"role": "user", "content": question}], {})
+
+        whole = ask(text, _SAMPLE_QUESTIONS[0])
+        ending, *others = (ask(text[-_ENDING:], question) for question in _SAMPLE_QUESTIONS)
+        common = min(common_length(ending, other) for other in others)
+        stable = max(1, common - _MARGIN)
+        unstable = len(ending) - stable
+
+        compared = unstable + _OVERLAP
+        ending_is_a_guide = whole[-compared:] == ending[-compared:]
+        tokens = as_tokens(whole[: max(1, len(whole) - unstable)])
+        return replace(self, tokens=tokens, stand_in=ending[:stable] if ending_is_a_guide else [])
+
+    def _render(self, text: str, tokenize: Callable[[str], list[int]]) -> TokenIds:
+        """`tokenize(text)`, with the document's own array as its head. If it can, it reads only the ending."""
+        short = tokenize(text[-_ENDING:])
+        if self.stand_in and short[: len(self.stand_in)] == self.stand_in:
+            return TokenIds.of(self.tokens, short[len(self.stand_in) :])
+        whole = as_tokens(tokenize(text))
+        shared = common_length(self.tokens, whole)
+        return TokenIds(self.tokens[:shared], whole[shared:].copy())
+
+    def _chat(
         self, processor: InputProcessor, text: str, messages: Sequence[Message], options: dict[str, Any]
     ) -> list[int]:
         chat = plain_messages(messages)
@@ -90,3 +106,18 @@ class DocumentPrefix:
         if self.system is not None and chat[0]["role"] != "system":
             chat.insert(0, {"role": "system", "content": self.system})
         return processor.chat_tokens(chat, options, datetime.fromtimestamp(self.created, UTC))
+
+
+def prompt_tokens(processor: InputProcessor, prompt: Prompt, document: DocumentPrefix | None) -> TokenIds:
+    return document.prompt_tokens(processor, prompt) if document else TokenIds.of(processor.tokens(prompt))
+
+
+def chat_tokens(
+    processor: InputProcessor,
+    messages: Sequence[Message],
+    options: dict[str, Any] | None,
+    document: DocumentPrefix | None,
+) -> TokenIds:
+    if document:
+        return document.chat_tokens(processor, messages, options)
+    return TokenIds.of(processor.chat_tokens(messages, options))

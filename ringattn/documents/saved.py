@@ -17,6 +17,7 @@ from ringattn.documents.prefix import DocumentPrefix
 from ringattn.engine.commands import Save
 from ringattn.engine.executor import Executor
 from ringattn.errors import InputError
+from ringattn.kv_cache.allocator import Pages
 from ringattn.kv_cache.files import Part, flush, write_file
 
 MANIFEST = "document.safetensors"
@@ -25,20 +26,21 @@ _VERSION = "1"
 
 
 class Saved(NamedTuple):
-    content: DocumentPrefix
+    prefix: DocumentPrefix
     parts: list[Part]
     salt: int
+    fingerprint: dict[str, Any]  # of the engine that wrote it
 
 
 def fingerprint(executor: Executor) -> dict[str, Any]:
     """All that KV depends on, apart from the tokens."""
-    arch, engine = executor.processor.arch, executor.runner
+    arch, runner = executor.config.arch, executor.runner
     shape = ("heads", "kv_heads", "head_dim", "norm_eps", "windows")
     return {
         "architecture": json.loads(json.dumps({name: getattr(arch, name) for name in shape})),
         "weights": executor.weights_digest,
         "rope": arch.rope.values,
-        "dtype": str(engine.dtype).removeprefix("torch."),
+        "dtype": str(runner.dtype).removeprefix("torch."),
         "kv_cache_dtype": executor.options.kv_cache_dtype,
         "sparse_threshold": executor.options.sparsity,
     }
@@ -54,16 +56,16 @@ def check_free(folder: Path) -> None:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
 
 
-def write(executor: Executor, content: DocumentPrefix, path: list[tuple[int, int]], folder: Path) -> None:
+def write(executor: Executor, prefix: DocumentPrefix, pages: Pages, folder: Path) -> None:
     """The folder appears whole or not at all."""
     check_free(folder)
-    facts = asdict(content) | {"fingerprint": fingerprint(executor)}
-    tokens = torch.tensor(facts.pop("tokens"), dtype=torch.int32)
+    facts = asdict(prefix) | {"fingerprint": fingerprint(executor)}
+    tokens = torch.from_numpy(facts.pop("tokens"))
     facts["salt"] = salt = zlib.crc32(tokens.numpy().tobytes()) >> 2 | 1
     draft = None
     try:
         draft = Path(tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=folder.parent)).absolute()
-        facts["parts"] = executor.run(Save(str(draft), path, salt))
+        facts["parts"] = executor.run(Save(str(draft), pages.tobytes(), len(tokens), salt))
         tensors = {
             "tokens": tokens,
             "json": torch.frombuffer(bytearray(json.dumps(facts).encode()), dtype=torch.uint8),
@@ -80,8 +82,8 @@ def write(executor: Executor, content: DocumentPrefix, path: list[tuple[int, int
             shutil.rmtree(draft, ignore_errors=True)
 
 
-def read(folder: Path) -> tuple[Saved, dict[str, Any]]:
-    """The manifest, and the fingerprint of the engine that wrote it."""
+def read(folder: Path) -> Saved:
+    """The manifest."""
     path = folder / MANIFEST
     if not path.is_file():
         raise InputError(f"{folder} is not a saved document: it has no {MANIFEST}.")
@@ -95,11 +97,13 @@ def read(folder: Path) -> tuple[Saved, dict[str, Any]]:
             tensors = {name: file.get_tensor(name) for name in ("tokens", "json")}
             if _digest(tensors) != metadata["sha256"]:
                 raise InputError(f"{path} is damaged: its checksum does not match.")
-            facts = json.loads(tensors["json"].numpy().tobytes()) | {"tokens": tensors["tokens"].tolist()}
+            facts = json.loads(tensors["json"].numpy().tobytes()) | {
+                "tokens": tensors["tokens"].numpy().copy()
+            }
     except (SafetensorError, OSError, KeyError) as error:
         raise InputError(f"{path} is damaged: {error}") from None
     parts, salt, written_by = (facts.pop(key) for key in ("parts", "salt", "fingerprint"))
-    return Saved(DocumentPrefix(**facts), parts, salt), written_by
+    return Saved(DocumentPrefix(**facts), parts, salt, written_by)
 
 
 def check_match(folder: Path, written_by: dict[str, Any], executor: Executor) -> None:

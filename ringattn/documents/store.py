@@ -1,18 +1,26 @@
-"""The documents whose KV is pinned. The Python interface and the service share it."""
+"""The one store of documents, for the Python interface, the command line and the service."""
 
+import logging
 import secrets
-from dataclasses import dataclass
+import shutil
+import tempfile
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from ringattn.config.sampling import SamplingOptions
 from ringattn.documents import saved
 from ringattn.documents.prefix import DocumentPrefix
+from ringattn.engine.blocking import BlockingEngine
 from ringattn.engine.commands import Restore
-from ringattn.engine.executor import Executor
+from ringattn.engine.core import EngineCore
+from ringattn.engine.outputs import Delta
 from ringattn.engine.request import Request
-from ringattn.engine.scheduler import Scheduler
-from ringattn.errors import InputError, NotFoundError
-from ringattn.models.rope import rope_length
+from ringattn.errors import InputError, NoRoomError, NotFoundError
+from ringattn.kv_cache.allocator import Pages
+from ringattn.tokenizer.token_ids import TokenIds
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -22,70 +30,159 @@ class Document:
     created: int
 
 
+@dataclass(frozen=True)
+class Entry:
+    """It is replaced whole, so any thread may read it."""
+
+    id: str
+    status: Literal["prefilling", "ready", "failed"]
+    prefix: DocumentPrefix | None = None  # None for saved files that cannot be read
+    request: Request | None = None  # it holds the pin
+    prefilled_tokens: int = 0
+    error: str | None = None
+    lacks_room: bool = False  # it is saved, and loads once there is room
+
+    @property
+    def document(self) -> Document:
+        if self.prefix is None:
+            return Document(self.id, 0, 0)
+        return Document(self.id, len(self.prefix.tokens), self.prefix.created)
+
+
 class DocumentStore:
-    def __init__(self, executor: Executor, scheduler: Scheduler) -> None:
-        self._executor, self._scheduler = executor, scheduler
-        self.contents: dict[str, DocumentPrefix] = {}
+    """Any thread may read it, `create` and `add`. The other methods use the core, so they run between steps."""
 
-    def content(self, name: str) -> DocumentPrefix:
-        if (found := self.contents.get(name)) is None:
+    def __init__(self, core: EngineCore, folder: Path | None = None) -> None:
+        """With a `folder`, each document is saved there under its id."""
+        self._core, self._folder = core, folder
+        self._entries: dict[str, Entry] = {}
+
+    def entries(self) -> list[Entry]:
+        return list(self._entries.values())
+
+    def entry(self, name: str) -> Entry:
+        if (entry := self._entries.get(name)) is None:
             raise NotFoundError(f"There is no document {name!r:.100}.")
-        return found
+        return entry
 
-    def describe(self, name: str) -> Document:
-        content = self.content(name)
-        return Document(name, len(content.tokens), content.created)
+    def prefix(self, name: str | None) -> DocumentPrefix | None:
+        """For a request that may name a document."""
+        if name is None:
+            return None
+        entry = self.entry(name)
+        if entry.error:
+            raise InputError(f"The document {name} has failed: {entry.error}")
+        return entry.prefix
 
-    def pinning(self, content: DocumentPrefix, name: str | None = None) -> Request:
-        """A checked request that prefills and pins `content`. Any thread may make one."""
-        processor = self._executor.processor
-        rope, length = processor.arch.rope, len(content.tokens)
-        if not processor.options.enable_prefix_caching:
+    def create(self, prefix: DocumentPrefix, name: str | None = None) -> tuple[Entry, Request]:
+        """A checked entry that is not in the store yet, and the request that prefills it."""
+        config = self._core.config
+        rope = config.arch.rope
+        if not config.options.enable_prefix_caching:
             raise InputError("Documents need enable_prefix_caching.")
-        if rope.type == "dynamic" and length >= rope.max_position_embeddings:
+        if rope.type == "dynamic" and len(prefix.tokens) >= rope.max_position_embeddings:
             raise InputError(
                 f"Dynamic RoPE changes with every token past {rope.max_position_embeddings:,}, so this "
                 """document's KV could never be reused. Use YaRN: --rope-parameters '{"rope_type": "yarn", """
                 f""""factor": {rope.values["factor"]}}}'."""
             )
-        request = Request(processor, processor.tokens(content.tokens), SamplingOptions(max_tokens=0))
-        request.pin = name or f"doc-{secrets.token_hex(12)}"
-        self._scheduler.check_fit(request)
-        return request
+        config.check_length(len(prefix.tokens))
+        request = Request(TokenIds.of(prefix.tokens), SamplingOptions(max_tokens=0), pins=True)
+        self._core.check_request(request)
+        return Entry(name or f"doc-{secrets.token_hex(12)}", "prefilling", prefix, request), request
+
+    def add(self, entry: Entry) -> None:
+        self._entries[entry.id] = entry
+
+    def record(self, name: str, delta: Delta) -> None:
+        """Follows a document's prefill. With a folder, it is ready only once it is saved."""
+        if (entry := self._entries.get(name)) is None:  # deleted meanwhile
+            return
+        entry, error = replace(entry, prefilled_tokens=delta.stats.prefilled_tokens), delta.error
+        self.add(entry)
+        if delta.finish_reason and not error and self._folder:
+            try:
+                self.save(name, self._folder / name)
+            except InputError as failure:
+                self._core.abort(delta.request)
+                error = failure
+        if error:
+            self._fail(entry, error)
+        elif delta.finish_reason:
+            self.add(replace(entry, status="ready"))
 
     def delete(self, name: str) -> None:
-        self.content(name)
-        del self.contents[name]
-        self._scheduler.unpin(name)
+        entry = self.entry(name)
+        if self._folder:
+            saved.remove(self._folder / name)
+        del self._entries[name]
+        if entry.request:
+            self._core.abort(entry.request)
 
     def save(self, name: str, folder: Path) -> None:
-        content = self.content(name)
-        path = [(node.segment, stop) for node, stop in self._scheduler.pinned[name]]
-        saved.write(self._executor, content, path, folder)
+        entry = self.entry(name)
+        assert entry.prefix and entry.request
+        saved.write(self._core.executor, entry.prefix, self._core.pinned_pages(entry.request), folder)
 
-    def load(self, folder: Path, name: str | None = None) -> str:
-        (content, parts, salt), written_by = saved.read(folder)
-        saved.check_match(folder, written_by, self._executor)
-        name = self.pinning(content, name).pin
-        assert name
-        tree, length = self._scheduler.tree, len(content.tokens)
-        path = tree.grow(
-            [],
-            content.tokens,
-            length,
-            rope_length(self._executor.processor.arch.rope, length),
-            self._scheduler.in_use,
-        )
-        if path is None:
-            raise InputError(
-                f"The KV cache has no room for {folder}. Delete a document, or raise --kv-cache-memory."
+    def load(self, folder: Path, name: str | None = None) -> Entry:
+        """Pins a saved document. It shares the pages of any prefix that the cache has."""
+        manifest, executor = saved.read(folder), self._core.executor
+        saved.check_match(folder, manifest.fingerprint, executor)
+        entry, request = self.create(manifest.prefix, name)
+        length = len(request.prompt)
+
+        def fill(pages: Pages, start: int) -> None:
+            executor.run(
+                Restore(
+                    str(folder.absolute()), pages.tobytes(), (start, length), manifest.parts, manifest.salt
+                )
             )
-        node = path[-1].node
+
+        self._core.pin_from(request, fill)
+        self.add(replace(entry, status="ready", prefilled_tokens=length))
+        return self.entry(entry.id)
+
+    def load_all(self) -> None:
+        """The folder's documents, oldest first. One that does not load is listed as failed."""
+        if self._folder:
+            for path in sorted(
+                self._folder.glob(f"*/{saved.MANIFEST}"), key=lambda path: path.stat().st_mtime
+            ):
+                self._load_listed(path.parent)
+
+    def load_those_without_room(self) -> None:
+        """Tries them again. It is worth calling once a document has been deleted."""
+        for entry in self.entries():
+            if entry.lacks_room and self._folder:
+                self._load_listed(self._folder / entry.id)
+
+    def _load_listed(self, folder: Path) -> None:
         try:
-            self._executor.run(Restore(node.segment, str(folder.absolute()), parts, salt))
-            node.filled = length
-        finally:
-            if not self._executor.closed:
-                path = tree.release(path, keep=True)
-        self._scheduler.pinned[name], self.contents[name] = path, content
-        return name
+            document = self.load(folder, folder.name).document
+        except InputError as error:
+            self._fail(Entry(folder.name, "failed", lacks_room=isinstance(error, NoRoomError)), error)
+        else:
+            log.info(f"Loaded the document {document.id}: {document.tokens:,} tokens")
+
+    def _fail(self, entry: Entry, error: Exception) -> None:
+        self.add(replace(entry, status="failed", request=None, prefilled_tokens=0, error=str(error)))
+        log.warning("Document %s: %s", entry.id, error)
+
+
+def prefill_document(engine: BlockingEngine, store: DocumentStore, prefix: DocumentPrefix) -> Document:
+    """Adds a document once its prefill has succeeded."""
+    entry, request = store.create(prefix)
+    engine.run([request])
+    store.add(replace(entry, status="ready", prefilled_tokens=len(request.prompt)))
+    return entry.document
+
+
+def prepare_folder(folder: Path) -> None:
+    """Makes sure that a store's folder can be written, and clears what an interrupted save left."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        for draft in folder.glob(f"{saved.DRAFT_PREFIX}*"):
+            shutil.rmtree(draft)
+    except OSError as error:
+        raise InputError(f"Cannot use {folder} for documents: {error.strerror}.") from None

@@ -1,35 +1,31 @@
-"""What rank 0 tells the others. Commands are typed data, and travel as JSON."""
+"""What rank 0 tells the others. Commands are typed data, and travel as MessagePack."""
 
-from typing import Any, NamedTuple, get_args
+from typing import Any
 
-from ringattn.attention.layout import Layout
+import msgspec
+import numpy as np
+
+from ringattn.errors import InputError, RequestError
+from ringattn.kv_cache.allocator import Pages
 
 
-class Load(NamedTuple):
+class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+class Load(_Message, frozen=True):
     options: dict[str, Any]
 
 
-class Allocate(NamedTuple):
-    segment: int
-    layout: Layout
-    copy: tuple[int, int] | None = (
-        None  # a segment with the same start, and the position up to which to copy it
-    )
-
-
-class Shrink(NamedTuple):
-    segment: int
-    stop: int
-
-
-class Append(NamedTuple):
+class Append(msgspec.Struct, frozen=True, array_like=True):
     """New tokens at the end of one sequence."""
 
-    path: list[
-        tuple[int, int]
-    ]  # its segments, each with the position where it leaves it, new tokens included
+    start: int
     tokens: list[int]
-    rope_length: int  # decides the RoPE frequencies
+    # Its page table, up to the new tokens' page: so many pages of the append before it, and then its own.
+    shared_pages: int
+    own_pages: bytes
+    rope_length: int
     wants_logits: bool  # of the last token
     targets: list[int]  # tokens to score: those that follow the new ones from index `first_scored` on
     first_scored: int
@@ -37,79 +33,89 @@ class Append(NamedTuple):
 
     @property
     def positions(self) -> range:
-        return range(self.path[-1][1] - len(self.tokens), self.path[-1][1])
+        return range(self.start, self.start + len(self.tokens))
 
 
-class Extend(NamedTuple):
-    """With `rotates`, one sequence's chunk is spread over the ranks. Otherwise each rank runs every token."""
+class ForwardBatch(_Message, frozen=True):
+    """One step. It is complete in itself: a model runner remembers no sequence."""
 
     appends: list[Append]
-    rotates: bool
-    sparse: bool = False
+    page_copies: list[tuple[int, int]]  # source and target, to be made first and in order
+    rotates: bool  # one sequence's chunk is spread over the ranks; otherwise each rank runs every token
+    sparse: bool
 
 
-class Save(NamedTuple):
+class Save(_Message, frozen=True):
     folder: str
-    path: list[tuple[int, int]]
+    pages: bytes
+    length: int
     salt: int
 
 
-class Restore(NamedTuple):
-    segment: int
+class Restore(_Message, frozen=True):
     folder: str
+    pages: bytes
+    positions: tuple[int, int]  # to fill; the pages before them are shared, and hold their KV already
     parts: list[dict[str, Any]]
     salt: int
 
 
-class Digest(NamedTuple):
+class Digest(_Message, frozen=True):
     """Asks for a hash of each weight tensor."""
 
 
-class Report(NamedTuple):
+class Report(_Message, frozen=True):
     """Asks each rank for its figures, which also proves that it is alive."""
 
 
-class Probe(NamedTuple):
+class Probe(_Message, frozen=True):
     """A benchmark's work for every rank: a function of `probes`, by name."""
 
     name: str
     arguments: list[int]
 
 
-class Subgroup(NamedTuple):
+class Subgroup(_Message, frozen=True):
     """The first `size` ranks form another executor until that closes. The rest wait."""
 
     size: int
 
 
-class Reply(NamedTuple):
-    """Ends a call that every rank of a script made, with rank 0's result or its InputError."""
+class Reply(_Message, frozen=True):
+    """Ends a call that every rank of a script made, with rank 0's result or its error."""
 
     value: Any
     error: str | None = None
+    blames_input: bool = True
+
+    @classmethod
+    def of_error(cls, error: InputError | RequestError) -> "Reply":
+        message = str(error).encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
+        return cls(None, message, isinstance(error, InputError))
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise InputError(self.error) if self.blames_input else RequestError(self.error)
+        return self.value
 
 
-class Close(NamedTuple):
+class Close(_Message, frozen=True):
     pass
 
 
-Command = (
-    Load | Allocate | Shrink | Extend | Save | Restore | Digest | Report | Probe | Subgroup | Reply | Close
-)
-
-_BY_NAME = {kind.__name__: kind for kind in get_args(Command)}
+Command = Load | ForwardBatch | Save | Restore | Digest | Report | Probe | Subgroup | Reply | Close
 
 
-def encode(command: Command) -> list[Any]:
-    if isinstance(command, Allocate):
-        return ["Allocate", command.segment, command.layout.as_list(), command.copy]
-    return [type(command).__name__, *command]
+def encode(command: Command) -> bytes:
+    try:
+        return msgspec.msgpack.encode(command)
+    except (OverflowError, UnicodeEncodeError) as error:  # a number past 64 bits, or a path that is not UTF-8
+        raise InputError(f"An option or a path cannot be sent to the other ranks: {error}.") from None
 
 
-def decode(message: list[Any]) -> Command:
-    command = _BY_NAME[message[0]](*message[1:])
-    if isinstance(command, Allocate):
-        return command._replace(layout=Layout(*message[2]))
-    if isinstance(command, Extend):
-        return command._replace(appends=[Append(*append) for append in command.appends])
-    return command
+def decode(message: bytes) -> Command:
+    return msgspec.msgpack.decode(message, type=Command)
+
+
+def pages_from(data: bytes) -> Pages:
+    return np.frombuffer(data, np.int32)

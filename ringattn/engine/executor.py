@@ -1,10 +1,11 @@
-"""The ranks as an executor: rank 0 gives commands, and the others follow."""
+"""Carries commands from rank 0 to every rank's model runner. The other ranks are its workers."""
 
 import hashlib
 import logging
 import os
 import weakref
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from functools import cached_property
 from itertools import count
@@ -13,17 +14,29 @@ from typing import Any, Self
 import torch
 
 from ringattn.config.engine import EngineOptions
+from ringattn.config.model import ModelConfig
 from ringattn.config.options import format_size
 from ringattn.distributed.control import Control
 from ringattn.distributed.devices import core_count
 from ringattn.distributed.groups import Membership, launched_membership, local_membership
 from ringattn.distributed.launch import WorkerProcesses
 from ringattn.engine import probes
-from ringattn.engine.commands import Close, Command, Digest, Load, Probe, Reply, Subgroup, decode, encode
+from ringattn.engine.commands import (
+    Close,
+    Command,
+    Digest,
+    ForwardBatch,
+    Load,
+    Probe,
+    Reply,
+    Subgroup,
+    decode,
+    encode,
+)
 from ringattn.engine.model_runner import ModelRunner
 from ringattn.engine.progress import progress_bar
 from ringattn.engine.sizing import check_mesh
-from ringattn.errors import InputError, PeerError, RingError
+from ringattn.errors import InputError, PeerError, RequestError, RingError
 from ringattn.tokenizer.inputs import InputProcessor
 
 log = logging.getLogger(__name__)
@@ -61,7 +74,7 @@ class Executor:
                 torch.set_num_threads(threads)
                 workers = WorkerProcesses(options.ranks, threads, timeout)
                 cleanup.callback(workers.close)
-                processor = InputProcessor(options)
+                processor = InputProcessor(ModelConfig(options))
                 _ = processor.tokenizer  # loads while the others import torch
                 workers.wait_until_started()
                 member = local_membership(workers.store_path, 0, options.ranks)
@@ -73,7 +86,11 @@ class Executor:
 
     @cached_property
     def processor(self) -> InputProcessor:
-        return InputProcessor(self.options)
+        return InputProcessor(ModelConfig(self.options))
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.processor.config
 
     @cached_property
     def weights_digest(self) -> str:
@@ -88,23 +105,19 @@ class Executor:
 
     def load(self) -> None:
         """On rank 0: have every rank load the model."""
-        processor = self.processor
-        log.info(
-            "RoPE: %s; valid up to %s tokens",
-            processor.arch.rope.describe(),
-            f"{processor.arch.rope.valid_length:,}",
-        )
-        for warning in processor.arch.rope.warnings:
+        config, rope = self.config, self.config.arch.rope
+        log.info(f"RoPE: {rope.describe()}; valid up to {rope.valid_length:,} tokens")
+        for warning in rope.warnings:
             log.warning("RoPE: %s", warning)
-        check_mesh(processor.arch, self.options.tensor_parallel, self.size, self.size)
+        check_mesh(config.arch, self.options.tensor_parallel, self.size, self.size)
         if self.options.load_format != "dummy":
-            processor.checkpoint.weight_files()  # one download for this host
-        self.run(Load(asdict(self.options) | {"revision": processor.checkpoint.revision}))
-        engine = self.runner
+            config.checkpoint.weight_files()  # one download for this host
+        self.run(Load(asdict(self.options) | {"revision": config.checkpoint.revision}))
+        runner, ranks = self.runner, "1 rank" if self.size == 1 else f"{self.size} ranks"
         log.info(
-            "%d rank%s on %s, %s, %s attention; KV budget %s a rank",
-            *(self.size, "s" * (self.size > 1), engine.device.type, str(engine.dtype).removeprefix("torch.")),
-            *(engine.ring.kernel.name, format_size(engine.kv_capacity * engine.sizing.kv_token_bytes)),
+            f"{ranks} on {runner.device.type}, {str(runner.dtype).removeprefix('torch.')}, "
+            f"{runner.ring.kernel.name} and {runner.paged_kernel.name} attention; "
+            f"KV budget {format_size(runner.pages * runner.sizing.page_bytes)} a rank"
         )
 
     def subgroup(self, options: EngineOptions, size: int | None = None) -> "Executor":
@@ -114,41 +127,34 @@ class Executor:
         return executor
 
     def run(self, command: Command) -> Any:
-        """On rank 0: have every rank execute `command`. Anything but an InputError ends the executor."""
-        self._require_open()
-        try:
-            self.control.broadcast(encode(command))
+        """On rank 0: have every rank execute `command`. A `ForwardBatch` must be followed by `end_step`."""
+        with self._ending_on_failure():
+            if self.size > 1:
+                self.control.broadcast(encode(command))
             return None if isinstance(command, Reply) else self._execute(command)
-        except InputError:
-            raise
-        except BaseException as error:
-            killed = self.workers.killed() if self.workers and isinstance(error, PeerError) else []
-            if self.size > 1 or isinstance(error, RingError):  # alone, an interrupted step harms nothing
-                self.abandon()
-            if killed:
-                raise PeerError(
-                    f"Rank {killed[0]} was killed, so the ring cannot go on. If the host ran out of memory, "
-                    "lower --kv-cache-memory or --ranks."
-                ) from None
-            raise
+
+    def end_step(self) -> None:
+        """On rank 0. It comes apart from `run`, so that the sampler's work is in the queue before the wait."""
+        with self._ending_on_failure():
+            self.runner.end_step()
 
     def serve(self, until_reply: bool = False) -> Any:
         """On the other ranks: execute commands until rank 0 closes, or until it replies."""
-        self._require_open()
+        self.require_open()
         try:
             while not isinstance(command := decode(self.control.broadcast()), Close):
                 if not isinstance(command, Reply):
                     with suppress(InputError):  # rank 0 got the same one
                         self._execute(command)
+                    if isinstance(command, ForwardBatch):
+                        self.runner.end_step()
                 elif until_reply:
                     break
         except BaseException:
             self.abandon()
             raise
         if isinstance(command, Reply):
-            if command.error is not None:
-                raise InputError(command.error)
-            return command.value
+            return command.result()
         self.abandon()
         if until_reply:
             raise PeerError("Rank 0 closed the engine. Every rank must make the same calls.")
@@ -159,7 +165,7 @@ class Executor:
         with suppress(RingError):
             if self.rank:
                 self.serve()
-            else:
+            elif self.size > 1:
                 self.control.broadcast(encode(Close()))
         self.abandon()
 
@@ -172,13 +178,32 @@ class Executor:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind and self.rank and not issubclass(kind, InputError):
+        if kind and self.rank and not issubclass(kind, InputError | RequestError):
             self.abandon()  # rank 0 knows nothing of this failure, and may be waiting
         self.close()
 
-    def _require_open(self) -> None:
+    def require_open(self) -> None:
         if self.closed:
             raise RingError("This engine was closed, or its ring has ended. Open a new one.")
+
+    @contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        """Anything but an InputError leaves the ranks out of step."""
+        self.require_open()
+        try:
+            yield
+        except InputError:
+            raise
+        except BaseException as error:
+            killed = self.workers.killed() if self.workers and isinstance(error, PeerError) else []
+            if self.size > 1 or isinstance(error, RingError):  # alone, an interrupted step harms nothing
+                self.abandon()
+            if killed:
+                raise PeerError(
+                    f"Rank {killed[0]} was killed, so the ring cannot go on. If the host ran out of memory, "
+                    "lower --kv-cache-memory or --ranks."
+                ) from None
+            raise
 
     def _execute(self, command: Command) -> Any:
         with torch.no_grad():
@@ -195,10 +220,10 @@ class Executor:
         with self.control.together():
             if self.rank:
                 self.options = EngineOptions(**options)
-            processor = self.processor
+            config = self.config
         with progress_bar("Loading layers", shown=not self.rank) as advance:
-            self.runner = ModelRunner(processor, self._member, self.control, advance)
-        self._cleanup.callback(self.runner.mesh.close)
+            self.runner = ModelRunner(config, self._member, self.control, advance)
+        self._cleanup.callback(self.runner.close)
 
     def _join_subgroup(self, size: int, name: str) -> "Executor | None":
         if self.rank >= size:

@@ -1,191 +1,210 @@
-"""Rank 0's record of the cache: a tree of segments that sequences share, and which of them to evict."""
+"""Which pages hold the KV of which tokens: a radix tree whose edges are runs of pages.
 
-from collections.abc import Callable, Iterable, Iterator
+A page table that uses a page also uses all pages before it. So the unused pages are whole subtrees,
+and eviction takes them from the leaves inwards, least recently used first.
+"""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count, islice
+from enum import IntEnum
+from operator import attrgetter
 from typing import NamedTuple
 
-from ringattn.attention.layout import Chunking, Layout
-from ringattn.engine.commands import Allocate, Command, Shrink
-from ringattn.tokenizer.tokenizer import common_length
+import numpy as np
+from numpy.typing import NDArray
 
-_MOST_SEGMENTS = 2048  # each admission looks at them all
+from ringattn.kv_cache.allocator import PageAllocator, Pages
+from ringattn.tokenizer.token_ids import TokenIds, Tokens, common_length
+
+_BY_KEY = attrgetter("key")
+
+
+class Fidelity(IntEnum):
+    """Which attention made a page's KV."""
+
+    EXACT = 0
+    SPARSE = 1
+    SPARSE_SCORED = 2  # no query gained from later text, so its KV differs a little
+
+
+class Kind(NamedTuple):
+    """Besides the tokens, all that KV depends on."""
+
+    rope_length: int
+    fidelity: Fidelity
 
 
 @dataclass(eq=False)
 class Node:
-    """A cache segment. It branches off its parent at `layout.start`."""
+    """Whole pages, or else one page that is not full, which is always a leaf."""
 
-    segment: int
-    layout: Layout
-    rope_length: int  # only sequences with this rope_length have these RoPE frequencies
-    siblings: list["Node"]  # the list that holds it
-    tokens: list[int]  # from `layout.start`; while it has a writer, also those still to be filled
-    filled: int  # the position up to which it holds KV
-    sparse_until: int  # KV from this position on was made by exact attention
-    has_writer: bool = True
-    used_at: int = 0
-    children: list["Node"] = field(default_factory=list)
+    parent: "Node | None"
+    kind: Kind
+    start: int
+    tokens: Tokens
+    pages: Pages
+    key: tuple[Kind, bytes]  # with the first page's tokens
+    children: list["Node"] = field(default_factory=list)  # sorted by key
+    ends_sequence: bool = False  # a finished request ended just here, so these pages are not only a path
 
-    def shared_until(self, tokens: list[int]) -> int:
-        start = self.layout.start
-        return min(start + common_length(self.tokens, tokens, start), self.rope_length)
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+    def path(self) -> Iterator["Node"]:
+        """From this node up to the root, which is left out."""
+        node = self
+        while node.parent:
+            yield node
+            node = node.parent
 
 
-class Link(NamedTuple):
+class Match(NamedTuple):
+    """A cached prefix of `length` tokens, which ends within `node`."""
+
     node: Node
-    stop: int
+    length: int
 
-
-Path = list[Link]  # a sequence's KV, from position 0
+    def pages(self, page_size: int) -> Pages:
+        """All that hold any of it. The last may go on with other tokens."""
+        runs = [node.pages for node in self.node.path()][::-1] or [self.node.pages]
+        return np.concatenate(runs)[: -(-self.length // page_size)]
 
 
 class PrefixCache:
-    def __init__(self, run: Callable[[Command], None], chunking: Chunking, capacity: int) -> None:
-        self._run, self._chunking, self.capacity = run, chunking, capacity
-        # A stretch shorter than this is copied rather than shared: each segment costs a kernel call a layer.
-        self._short = 4 * chunking.block_size
-        self._roots: list[Node] = []
-        self._nodes: list[Node] = []
-        self._reserved = [0] * chunking.ranks
-        self._clock = count(1)
+    def __init__(self, allocator: PageAllocator, page_size: int) -> None:
+        self._allocator, self._page_size = allocator, page_size
+        nothing, kind = np.empty(0, np.int32), Kind(0, Fidelity.EXACT)
+        self.root = Node(None, kind, 0, nothing, nothing, (kind, b""))
+        # Least recently used first, and a node before its parent. Nodes in use may be missing.
+        self._by_age: OrderedDict[Node, None] = OrderedDict()
 
-    def match(self, tokens: list[int], rope_length: int) -> Path | None:
-        """The longest cached prefix of `tokens`; None if a much longer one is being prefilled right now."""
-        best: Path = []
-        coming = 0
-        branches: list[tuple[Path, Node]] = [
-            ([], root) for root in self._roots if root.rope_length == rope_length
-        ]
-        while branches:
-            above, node = branches.pop()
-            shared = node.shared_until(tokens)
-            coming, ready = max(coming, shared), min(shared, node.filled)
-            if ready > length(best) and ready > node.layout.start:
-                best = [*above, Link(node, ready)]
-            branches += [
-                ([*above, Link(node, child.layout.start)], child)
-                for child in node.children
-                if child.layout.start <= ready
-            ]
-        return None if coming - length(best) >= self._short else best
+    def match(self, tokens: TokenIds, limits: dict[Kind, int]) -> Match:
+        """The longest cached prefix. `limits` are the kinds that may serve, and up to which position."""
+        best, open_nodes = Match(self.root, 0), [self.root]
+        while open_nodes:
+            parent = open_nodes.pop()
+            for kind, limit in limits.items():
+                first_page = tokens.between(parent.stop, min(parent.stop + self._page_size, limit))
+                for node in self._nearest(parent, kind, first_page):
+                    wanted = tokens.between(node.start, min(node.stop, limit))
+                    stop = node.start + common_length(node.tokens, wanted)
+                    if stop > max(best.length, node.start):
+                        best = Match(node, stop)
+                    if stop == node.stop and node.children:
+                        open_nodes.append(node)
+        return best
 
-    def grow(
-        self, prefix: Path, tokens: list[int], stop: int, rope_length: int, in_use: Iterable[Path]
-    ) -> Path | None:
-        """`prefix` and a new segment with room up to `stop`; None if what is `in_use` leaves no room."""
-        layout = self._chunking.lay_out([node.layout.until(end) for node, end in prefix], len(tokens), stop)
-        holds = _holds([*in_use, prefix])
-        parents, copied = prefix, None
-        if prefix and prefix[-1].stop - prefix[-1].node.layout.start < self._short:
-            joined = prefix[-1].node.layout.until(prefix[-1].stop).joined(layout)
-            if self._shortfall(joined, self._loads(holds)) <= 0:
-                parents, copied, layout = prefix[:-1], (prefix[-1].node.segment, prefix[-1].stop), joined
-        if self._shortfall(layout, self._loads(holds)) > 0:
-            return None
-        self._evict_for(layout, holds)
+    def end_of(self, match: Match) -> Node:
+        """The node that ends with the match's last whole page. It is split off if need be."""
+        node, stop = match.node, match.length // self._page_size * self._page_size
+        if stop == node.start:
+            return node.parent or node
+        return node if stop == node.stop else self._split(node, stop)
 
-        segment = next(self._clock)
-        self._run(Allocate(segment, layout, copied))
-        siblings = parents[-1].node.children if parents else self._roots
-        span = self._chunking.sparse_span(len(tokens))
-        sparse = span.stop if span and span.stop > length(prefix) else sparse_until(prefix)
-        node = Node(segment, layout, rope_length, siblings, tokens[layout.start :], length(prefix), sparse)
-        siblings.append(node)
-        self._nodes.append(node)
-        self._reserve(layout, +1)
-        return [*parents, Link(node, stop)]
+    def insert(self, parent: Node, kind: Kind, tokens: Tokens, pages: Pages) -> tuple[Node, Pages]:
+        """Adds used pages under `parent`: whole ones, or one that is not full.
 
-    def release(self, path: Path, keep: bool) -> Path:
-        """Ends the writing of the path's last segment, and returns the part of the path that holds KV."""
-        node = path[-1].node
-        node.has_writer = False
-        del node.tokens[node.filled - node.layout.start :]
-        self.touch(path)
-        if keep and node.filled > node.layout.start:
-            return [*path[:-1], Link(node, node.filled)]
-        self._shrink(node, node.layout.start)
-        return path[:-1]
+        Returns the node that they end, and the pages that now stand for these tokens. Those differ
+        from `pages` where the same KV was cached already.
+        """
+        size, found = self._page_size, []
+        while len(tokens):
+            key = (kind, tokens[:size].tobytes())
+            index = bisect_left(parent.children, key, key=_BY_KEY)
+            if index < len(parent.children) and parent.children[index].key == key:
+                node = parent.children[index]
+                same = common_length(node.tokens, tokens)
+                if same < len(node.tokens):
+                    node = self._split(node, node.start + same // size * size)
+            else:
+                node = Node(parent, kind, parent.stop, tokens.copy(), pages.copy(), key)
+                parent.children.insert(index, node)
+                self._allocator.cached[pages] = True
+            found.append(node.pages)
+            parent, tokens, pages = node, tokens[len(node.tokens) :], pages[len(node.pages) :]
+        return parent, np.concatenate(found)
 
-    def touch(self, path: Path) -> None:
-        for node, _ in reversed(path):  # a parent is always fresher than its children
-            node.used_at = next(self._clock)
+    def touch(self, last: Node) -> None:
+        """Marks a path as just used. A page table that lets go of its pages must call this."""
+        for node in last.path():
+            self._by_age[node] = None
+            self._by_age.move_to_end(node)
 
-    def clear(self, in_use: Iterable[Path], under: Node | None = None) -> None:
-        """Evicts all that is not in use: everywhere, or in one node and its descendants."""
-        doomed = [under] if under else list(self._roots)
-        for node in doomed:
-            doomed += node.children
-        for node, floor in self._evictable(_holds(in_use), doomed):
-            self._shrink(node, floor)
+    def make_room(self, needed: NDArray[np.int64]) -> None:
+        """Evicts until each rank has this many pages free. They must be available."""
+        while (missing := int((needed - self._allocator.free).clip(0).sum())) > 0:
+            node = next(iter(self._by_age))
+            if self._is_used(node):
+                del self._by_age[node]
+            elif missing >= len(node.pages):
+                self._remove(node)
+            else:
+                self._allocator.evict(node.pages[-missing:])
+                node.pages, node.ends_sequence = node.pages[:-missing], False
+                node.tokens = node.tokens[: len(node.pages) * self._page_size]
 
-    def tokens_by_rank(self, in_use: Iterable[Path] | None = None) -> list[int]:
-        """Tokens that each rank has reserved: in all, or for these paths only."""
-        return list(self._reserved) if in_use is None else self._loads(_holds(in_use))
+    def clear(self) -> None:
+        """Evicts all that is not in use."""
+        self.make_room(self._allocator.available)
 
-    def _reserve(self, layout: Layout, sign: int) -> None:
-        self._reserved = [tokens + sign * layout.size(rank) for rank, tokens in enumerate(self._reserved)]
+    def discard(self, tokens: TokenIds, limits: dict[Kind, int]) -> None:
+        """Evicts the unused sequences that begin with `tokens`, but no page that another sequence has."""
+        last = self.end_of(self.match(tokens, limits))
+        rest = tokens.between(last.stop, len(tokens))
+        if len(rest) < self._page_size:
+            for child in list(last.children):
+                continues = child.kind in limits and child.key[1].startswith(rest.tobytes())
+                if continues and not self._is_used(child):
+                    self._remove(child)
+        if not len(rest):
+            last.ends_sequence = False
+        for node in list(last.path()):
+            if node.children or node.ends_sequence or self._is_used(node):
+                break
+            self._remove(node)
 
-    def _loads(self, holds: dict[Node, int]) -> list[int]:
-        ranks = range(self._chunking.ranks)
-        return [sum(node.layout.row(rank, stop) for node, stop in holds.items()) for rank in ranks]
+    def _nearest(self, parent: Node, kind: Kind, first_page: Tokens) -> list[Node]:
+        """In sorted order, the child with the longest common start is a neighbour."""
+        if not len(first_page):
+            return []
+        index = bisect_left(parent.children, (kind, first_page.tobytes()), key=_BY_KEY)
+        return [node for node in parent.children[max(index - 1, 0) : index + 1] if node.kind == kind]
 
-    def _shortfall(self, layout: Layout, loads: list[int]) -> int:
-        return max(load + layout.size(rank) for rank, load in enumerate(loads)) - self.capacity
+    def _is_used(self, node: Node) -> bool:
+        """A page table uses all of a node or none, since nodes are split where tables end."""
+        return bool(self._allocator.references[node.pages[0]])
 
-    def _evict_for(self, layout: Layout, holds: dict[Node, int]) -> None:
-        """Unused room for answers goes first, then the ends of the least recently used segments."""
-        if len(self._nodes) >= _MOST_SEGMENTS:
-            for node, floor in islice(self._evictable(holds, self._nodes), _MOST_SEGMENTS // 16):
-                self._shrink(node, floor)
-        if self._shortfall(layout, self._reserved) <= 0:
-            return
-        for node in self._nodes:
-            if not node.has_writer and node.filled < node.layout.stop:
-                self._shrink(node, node.filled)
-        for node, floor in self._evictable(holds, self._nodes):
-            while node.layout.stop > floor:
-                if (missing := self._shortfall(layout, self._reserved)) <= 0:
-                    return
-                # At least an eighth, since shrinking copies what stays.
-                cut = max(missing * self._chunking.ranks, (node.layout.stop - floor) // 8, self._short)
-                self._shrink(node, max(floor, node.layout.stop - cut))
+    def _split(self, node: Node, position: int) -> Node:
+        """Returns the new upper part. `node` stays the lower, so that all who point at its end still do."""
+        assert node.parent
+        tokens = position - node.start
+        pages = tokens // self._page_size
+        upper = Node(node.parent, node.kind, node.start, node.tokens[:tokens], node.pages[:pages], node.key)
+        self._detach(node)
+        insort(node.parent.children, upper, key=_BY_KEY)
+        upper.children.append(node)
+        node.parent, node.start, node.tokens, node.pages = (
+            upper,
+            position,
+            node.tokens[tokens:],
+            node.pages[pages:],
+        )
+        node.key = (node.kind, node.tokens[: self._page_size].tobytes())
+        self.touch(upper)
+        return upper
 
-    def _evictable(self, holds: dict[Node, int], nodes: list[Node]) -> Iterator[tuple[Node, int]]:
-        """Segments in the order of eviction, each with the position down to which nothing needs it."""
-        for node in sorted(nodes, key=lambda node: (node.used_at, -node.layout.start)):
-            floor = max(
-                [holds.get(node, node.layout.start), *(child.layout.start for child in node.children)]
-            )
-            if floor < node.layout.stop:
-                yield node, floor
+    def _remove(self, top: Node) -> None:
+        """An unused node, with its descendants."""
+        self._detach(top)
+        subtree = [top]
+        for node in subtree:
+            subtree += node.children
+            self._by_age.pop(node, None)
+            self._allocator.evict(node.pages)
 
-    def _shrink(self, node: Node, stop: int) -> None:
-        self._run(Shrink(node.segment, stop))
-        self._reserve(node.layout, -1)
-        node.layout, node.filled = node.layout.until(stop), min(node.filled, stop)
-        self._reserve(node.layout, +1)
-        del node.tokens[stop - node.layout.start :]
-        if stop == node.layout.start:
-            node.siblings.remove(node)
-            self._nodes.remove(node)
-
-
-def length(path: Path) -> int:
-    return path[-1].stop if path else 0
-
-
-def cut(path: Path, stop: int) -> Path:
-    return [Link(node, min(end, stop)) for node, end in path if node.layout.start < stop]
-
-
-def sparse_until(path: Path) -> int:
-    return max((min(node.sparse_until, stop) for node, stop in path), default=0)
-
-
-def _holds(paths: Iterable[Path]) -> dict[Node, int]:
-    holds: dict[Node, int] = {}
-    for path in paths:
-        for node, stop in path:
-            holds[node] = max(stop, holds.get(node, 0))
-    return holds
+    def _detach(self, node: Node) -> None:
+        assert node.parent
+        del node.parent.children[bisect_left(node.parent.children, node.key, key=_BY_KEY)]

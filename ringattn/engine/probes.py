@@ -5,30 +5,44 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ringattn.attention.backends.contract import reference
-from ringattn.attention.layout import one_chunk
-from ringattn.attention.plans import Plan, Span, plan_in_place, plan_whole
+from ringattn.attention.layout import Layout, one_chunk, zigzag
+from ringattn.attention.plans import Hop, plan_whole
 from ringattn.attention.ring import fetch_from
+from ringattn.attention.work_list import Entries, Readers, WorkList, build_work_list
 from ringattn.distributed import devices
 from ringattn.engine.model_runner import ModelRunner
+from ringattn.kv_cache.pool import empty_pages
+from ringattn.ops.transfer import upload
 
 
 def self_test(runner: ModelRunner) -> float:
     """The largest error against plain attention, of KV that rotates and of queries that move."""
-    transport = runner.ring.transport
-    length, scale = 101 * transport.size + 7, runner.sizing.arch.head_dim**-0.5
-    layout = one_chunk(length, transport.size)
+    ring, size = runner.ring, runner.page_shape.page_size
+    rank, ranks, scale = ring.transport.rank, ring.transport.size, runner.sizing.arch.head_dim**-0.5
+    blocks = ranks * -(-101 // size)
+    length = blocks * size
     q, kv = (x.to(runner.device) for x in _random(runner, length, torch.device("cpu")))  # alike on all ranks
-    kv = runner.ring.encoding.encode(kv)
-    k, v = runner.ring.encoding.decode(kv).unbind(1)
+    kv = ring.encoding.encode(kv)
+    k, v = ring.encoding.decode(kv).unbind(1)
     expected, _ = reference(q, k, v, True, scale)
-    mine = layout.positions(transport.rank)
-    rotated = _attend(runner, q[mine], kv[mine], plan_whole(layout, transport.rank, 64))
-    last = [([Span(0, layout, length)], range(length - 3, length))]
-    moved = _attend(runner, q[-3:], kv[mine], plan_in_place(last, transport.rank, None, 64))
+
+    layout = Layout(length, size, ranks, np.array(zigzag(blocks, [0] * ranks)))
+    mine, own_blocks = layout.positions(rank), layout.blocks[rank]
+    rotated = _attend(runner, q[mine], kv[mine], plan_whole(layout, rank, 64))
+
+    pool = empty_pages(len(own_blocks), runner.page_shape, ring.encoding, runner.device)
+    pool.copy_(kv[mine].view(pool.shape))
+    readers = Readers([range(length - 3, length)], [0], size)
+    entries = Entries(np.zeros_like(own_blocks), own_blocks, np.arange(len(own_blocks)))
+    work = WorkList(
+        *upload(build_work_list(readers, entries, None, runner.paged_kernel.split), runner.device)
+    )
+    moved = ring.join(runner.paged_kernel.attend(q[-3:], pool, work, None, scale))
     return float(torch.cat((rotated - expected[mine], moved - expected[-3:])).abs().max())
 
 
@@ -50,8 +64,9 @@ def attention(runner: ModelRunner, length: int) -> float:
     plan = plan_whole(layout, transport.rank, runner.sizing.parcel)
     transport.all_gather(q.new_zeros(1)).cpu()  # all start together
     started = time.perf_counter()
-    with runner.stepping():
+    with runner.begin_step():
         _attend(runner, q, kv, plan)
+    runner.end_step()
     return time.perf_counter() - started
 
 
@@ -71,7 +86,7 @@ def _random(runner: ModelRunner, tokens: int, device: torch.device) -> tuple[Ten
     return q, kv
 
 
-def _attend(runner: ModelRunner, q: Tensor, kv: Tensor, plan: Plan) -> Tensor:
+def _attend(runner: ModelRunner, q: Tensor, kv: Tensor, plan: list[Hop]) -> Tensor:
     return runner.ring.attend(q, plan, fetch_from(kv), q.shape[2] ** -0.5)
 
 

@@ -1,86 +1,80 @@
-"""One step's view of the cache and the ring: which tokens this rank runs, and what they attend to."""
+"""A step in which KV rotates: each rank runs its share of one chunk, against every rank's pages."""
 
 from functools import partial
-from itertools import accumulate
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ringattn.attention.backends.contract import SparseAttend
-from ringattn.attention.plans import Plan, Source, Span, plan_in_place, plan_rotation
+from ringattn.attention.plans import plan_rotation
 from ringattn.attention.ring import Ring
 from ringattn.attention.selector import Selector
-from ringattn.engine.commands import Append, Extend
+from ringattn.engine.commands import Append, pages_from
 from ringattn.engine.sizing import Sizing
-from ringattn.kv_cache.pool import KVCache
+from ringattn.engine.step_inputs import StepInputs, StepModel, output_rows, writes_of
+from ringattn.kv_cache.pool import PageList
+from ringattn.kv_cache.shard import Shard
+from ringattn.ops.transfer import upload
 
 
-class StepAttention:
-    """The model's `Attention` for one command. Plans are made once, and serve every layer."""
+class RotatingStep:
+    """It is the decoder's `Attention`. Plans are made once, and serve every layer."""
 
     def __init__(
-        self, command: Extend, cache: KVCache, ring: Ring, sizing: Sizing, sparse_kernel: SparseAttend | None
+        self, append: Append, model: StepModel, ring: Ring, sizing: Sizing, sparse_kernel: SparseAttend | None
     ) -> None:
-        self._command, self._cache, self._ring, self._sizing = command, cache, ring, sizing
-        self._rank = ring.transport.rank
-        # For each append, the positions that this rank runs. Their tokens stand in this order.
-        self.runs = [
-            self._owned(append, self._rank) if command.rotates else [append.positions]
-            for append in command.appends
-        ]
-        self.first_rows = list(accumulate((sum(map(len, runs)) for runs in self.runs), initial=0))
-        self._writes = self._plan_writes()
-        self._selector = None
-        if command.sparse and sparse_kernel:
-            (append,) = command.appends
-            self._selector = Selector(
-                self._spans(append), self.runs[0], ring, sizing, sparse_kernel, gradual=bool(append.targets)
+        """With `sparse_kernel`, the layers that have no window attend sparsely."""
+        self._model, self._ring, self._arch = model, ring, sizing.local
+        self._read = append.wants_logits or bool(append.targets)
+        new, rank = append.positions, ring.transport.rank
+        shard = Shard(pages_from(append.own_pages), new.stop, sizing.chunking.block_size, rank, sizing.ranks)
+        queries = [shard.layout.owned(owner, new) for owner in range(sizing.ranks)]
+        self.output_rows = output_rows([append], [queries[rank]])
+
+        positions = np.array([position for run in queries[rank] for position in run], np.int64)
+        tokens = np.array(append.tokens)[positions - new.start]
+        rope_lengths = np.full(len(positions), append.rope_length)
+        host = model.inputs(tokens, positions, rope_lengths, shard.slots(positions)[0], self.output_rows.rows)
+        own_pages, *inputs = upload([shard.pages, *host.arrays], model.pool.device)
+        self._pages, self._inputs = PageList(shard.pages, own_pages), StepInputs(*inputs)
+        self._writes = writes_of(self._inputs, host.offloaded_writes)
+
+        self.selector = None
+        if sparse_kernel:
+            self.selector = Selector(
+                shard.layout,
+                new,
+                ring,
+                sparse_kernel,
+                self._arch.kv_heads,
+                sizing.parcel,
+                threshold=sizing.options.sparsity or 0,
+                gradual=bool(append.targets),
             )
-        self._plans = {window: self._plan(window) for window in set(sizing.arch.windows)}
+        self._plans = {
+            window: plan_rotation(
+                shard.layout, queries, new, rank, window, sizing.parcel, bool(window) or not self.selector
+            )
+            for window in set(self._arch.windows)
+        }
+
+    def run(self) -> Tensor:
+        """The final hidden states at the output rows."""
+        if len(self._inputs.tokens):
+            return self._model.forward(self._inputs, self, self._read)
+        # This rank has no share of the chunk, but still passes KV on.
+        arch, pool = self._arch, self._model.pool
+        nothing = torch.empty(0, arch.heads, arch.head_dim, dtype=pool.encoding.dtype, device=pool.device)
+        for layer in range(arch.layers if self._read else arch.layers - 1):
+            self.attend(layer, nothing)
+        return nothing
 
     def store(self, layer: int, kv: Tensor) -> None:
-        for target, first in self._writes:
-            self._cache.store(layer, target, kv[first : first + len(target.rows)])
+        self._model.pool.store(layer, self._writes, kv)
 
     def attend(self, layer: int, q: Tensor) -> Tensor:
-        arch = self._sizing.arch
-        window, fetch, scale = arch.windows[layer], partial(self._cache.fetch, layer), arch.head_dim**-0.5
-        selection = self._selector.select(q, fetch, scale) if self._selector and not window else None
+        window, scale = self._arch.windows[layer], self._arch.head_dim**-0.5
+        fetch = partial(self._model.pool.gather, layer, self._pages)
+        selection = self.selector.select(q, fetch, scale) if self.selector and not window else None
         return self._ring.attend(q, self._plans[window], fetch, scale, selection)
-
-    def block_counts(self) -> list[int]:
-        """In a sparse step: the pairs of blocks that this rank kept, and those that it could have."""
-        return self._selector.counts() if self._selector else [0, 0]
-
-    def _spans(self, append: Append) -> list[Span]:
-        return [Span(segment, self._cache.segments[segment].layout, stop) for segment, stop in append.path]
-
-    def _owned(self, append: Append, rank: int) -> list[range]:
-        layout = self._spans(append)[-1].layout
-        return layout.runs(rank, layout.rows(rank, append.positions))
-
-    def _plan_writes(self) -> list[tuple[Source, int]]:
-        """Where the KV that this rank owns goes, and its first row among the step's tokens."""
-        writes = []
-        for append, first_row in zip(self._command.appends, self.first_rows, strict=False):
-            segment, layout, _ = self._spans(append)[-1]
-            for run in [append.positions] if self._command.rotates else self._owned(append, self._rank):
-                target = Source(segment, layout.rows(self._rank, run))
-                writes.append((target, first_row + run.start - append.positions.start))
-        return writes
-
-    def _plan(self, window: int | None) -> Plan:
-        appends, sizing = self._command.appends, self._sizing
-        if self._command.rotates:
-            (append,) = appends
-            queries = [self._owned(append, rank) for rank in range(sizing.ranks)]
-            return plan_rotation(
-                self._spans(append),
-                queries,
-                append.positions,
-                self._rank,
-                window,
-                sizing.parcel,
-                new_apart=bool(window or not self._selector),
-            )
-        sequences = [(self._spans(append), append.positions) for append in appends]
-        return plan_in_place(sequences, self._rank, window, sizing.tokens_per_read)

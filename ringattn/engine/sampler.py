@@ -1,44 +1,109 @@
-"""From logits to a token, and to log-probabilities."""
+"""From a step's logits to each request's next token, in one batch."""
 
-from random import Random
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ringattn.config.sampling import SamplingOptions
+from ringattn.engine.logprobs import Score, score_table
+from ringattn.engine.request import Request
+from ringattn.errors import InputError
+
+_GREEDY_BELOW = 1e-5  # temperature
 
 
-class Score(NamedTuple):
-    logprob: float  # under the model itself, before temperature and truncation
-    top: list[tuple[int, float]]  # the likeliest tokens at this place, with theirs
-
-    @classmethod
-    def of(cls, logprob: float, top: list[list]) -> "Score":
-        """From its JSON form."""
-        return cls(logprob, [(token, value) for token, value in top])
+class SamplerRow(NamedTuple):
+    request: Request
+    generated: Sequence[int]
+    uniform: float  # in (0, 1], from the request's own generator, so that its batch cannot change its tokens
 
 
-def sample(logits: Tensor, options: SamplingOptions, random: Random) -> int:
-    """One token from fp32 `logits` [vocabulary]. A request's own `random` keeps it apart from its batch."""
-    if options.temperature < 1e-5:
-        return int(logits.argmax())
-    tokens = None
-    if options.top_k > 0 or options.top_p < 1:
-        logits, tokens = logits.topk(min(options.top_k, len(logits)) if options.top_k > 0 else len(logits))
-    mass = (logits.double() / options.temperature).softmax(-1).cumsum(-1)
-    if options.top_p < 1:
-        mass = mass[: int(torch.searchsorted(mass, options.top_p)) + 1]
-    index = int(torch.searchsorted(mass, mass[-1] * (1 - random.random())))
-    return index if tokens is None else int(tokens[index])
+class Draw(NamedTuple):
+    token: int
+    score: Score | None
 
 
-def score(logits: Tensor, tokens: list[int], top: int) -> list[Score]:
-    """Scores of `tokens` under fp32 `logits` [len(tokens), vocabulary]."""
-    logprobs = logits.log_softmax(-1)
-    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
-    values, indices = logprobs.topk(min(top, logits.shape[1]))
-    return [
-        Score(logprob, list(zip(best, best_logprobs, strict=True)))
-        for logprob, best, best_logprobs in zip(chosen, indices.tolist(), values.tolist(), strict=True)
-    ]
+class _Settings(NamedTuple):
+    row: int
+    temperature: float
+    top_k: int
+    top_p: float
+    uniform: float
+
+
+class Sampling:
+    """Starts the work, and one copy of its results to the host. Read them once the device has caught up."""
+
+    def __init__(self, logits: Tensor, rows: Sequence[SamplerRow]) -> None:
+        """`logits` are [rows, vocabulary] in fp32. Logits processors change them in place."""
+        self._rows = rows
+        self._errors: dict[int, Exception] = {}
+        tops = [row.request.top_logprobs for row in rows if row.request.top_logprobs is not None]
+        logprobs = logits.log_softmax(-1) if tops else None
+
+        whole: list[_Settings] = []
+        truncated: list[_Settings] = []
+        for index, row in enumerate(rows):
+            try:
+                for process in row.request.logits_processors:
+                    process(row.generated, logits[index])
+                if row.request.sampling.temperature >= _GREEDY_BELOW:
+                    settings = _settings(index, row, logits.shape[1])
+                    keeps_all = settings.top_k == logits.shape[1] and settings.top_p == math.inf
+                    (whole if keeps_all else truncated).append(settings)
+            except Exception as error:  # one request's fault must not end the others
+                self._errors[index] = error
+
+        peaks, tokens = logits.max(-1)
+        if whole:
+            _draw(logits, whole, tokens, sort=False)
+        if truncated:
+            _draw(logits, truncated, tokens, sort=True)
+        table = torch.stack((peaks.double(), tokens.double()), 1)
+        if logprobs is not None:
+            table = torch.cat((table, score_table(logprobs, tokens, max(tops))), 1)
+        self._table = table.to("cpu", non_blocking=True)
+
+    def results(self) -> list[Draw | Exception]:
+        results: list[Draw | Exception] = []
+        for index, (peak, token, *scores) in enumerate(self._table.tolist()):
+            top = self._rows[index].request.top_logprobs
+            if index in self._errors:
+                results.append(self._errors[index])
+            elif not math.isfinite(peak):
+                results.append(not_finite())
+            else:
+                results.append(Draw(int(token), None if top is None else Score.from_row(scores, top)))
+        return results
+
+
+def not_finite() -> InputError:
+    return InputError(
+        "The model's output is not finite. float16 overflows on some models: try --dtype bfloat16 "
+        "or float32. Otherwise the weights are damaged."
+    )
+
+
+def _settings(index: int, row: SamplerRow, vocabulary: int) -> _Settings:
+    sampling = row.request.sampling
+    top_k = min(sampling.top_k, vocabulary) if sampling.top_k > 0 else vocabulary
+    top_p = sampling.top_p if sampling.top_p < 1 else math.inf  # rounding must not cut the tail
+    return _Settings(index, float(sampling.temperature), top_k, top_p, row.uniform)
+
+
+def _draw(logits: Tensor, settings: list[_Settings], tokens: Tensor, sort: bool) -> None:
+    """Sets these rows of `tokens`, each where its cumulative probability reaches its uniform number."""
+    columns = torch.tensor(settings, dtype=torch.float64).T.contiguous()
+    rows, temperature, top_k, top_p, uniform = columns.to(logits.device, non_blocking=True)[:, :, None]
+    rows = rows[:, 0].long()
+    logits = logits[rows]
+    if sort:
+        logits, order = logits.topk(max(row.top_k for row in settings))
+        logits.masked_fill_(torch.arange(logits.shape[1], device=logits.device) >= top_k, -torch.inf)
+    mass = (logits / temperature).softmax(-1).cumsum(-1)  # in fp64, as the temperature is
+    last = mass.shape[1] - 1
+    kept = mass.gather(1, torch.searchsorted(mass, top_p).clamp_(max=last)) if sort else mass[:, last:]
+    places = torch.searchsorted(mass, kept * uniform).clamp_(max=last)  # NaN would sort past the end
+    tokens[rows] = (order.gather(1, places) if sort else places)[:, 0]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from ringattn.attention.layout import Chunking
+from ringattn.attention.chunking import Chunking
 from ringattn.attention.sparse import SCORES_AT_ONCE, outliers_in
 from ringattn.config.architecture import Architecture
 from ringattn.config.engine import EngineOptions
@@ -20,6 +20,8 @@ RUNTIME_BYTES = {
 
 _DEFAULTS = {"cuda": (8192, 1024), "cpu": (2048, 256)}  # chunk_size and query_threshold
 _CPU_SLACK = 80 * 2**20  # freed blocks that the C allocator keeps, and kernels that oneDNN compiles
+_MOST_GRAPH_TOKENS = 256
+_SPLIT_PARTIALS = 64  # about as many a row, when one document is split over a GPU's cores
 _USABLE = 0.95  # of free memory; allocators waste some
 
 
@@ -55,7 +57,6 @@ class Sizing:
     def chunking(self) -> Chunking:
         chunk_size, threshold = _DEFAULTS[self.device_type]
         chunk_size = self.options.chunk_size or chunk_size
-        threshold = chunk_size if self.ranks == 1 else threshold  # alone, a short prompt is one step
         given = self.options.query_threshold
         return Chunking(
             self.ranks,
@@ -75,20 +76,17 @@ class Sizing:
         return 4 * self.chunking.chunk_tokens // self.ranks
 
     @property
-    def tokens_per_read(self) -> int:
-        """Most tokens of a rank's own KV in one kernel call."""
-        if self.quantized or self.options.kv_offload:  # each read is a copy
-            return self.parcel
-        if self.device_type == "cpu":  # that kernel holds rows of scores, and may copy the values
-            return max(1, min(2**14, 2**24 // self.kv_row_bytes))
-        return 2**31 // self.kv_row_bytes  # within 32-bit indices
+    def graph_tokens(self) -> int:
+        """Most tokens of a step that a CUDA graph runs."""
+        return min(self.options.max_num_seqs, _MOST_GRAPH_TOKENS)
 
     @property
     def weight_bytes(self) -> int:
-        """A rank's. On CPU, a tied head is a second, repacked copy."""
-        arch = self.local
-        copy = arch.vocab_size * arch.hidden_size * (arch.tied_embeddings and self.device_type == "cpu")
-        return (sum(map(math.prod, tensor_shapes(arch).values())) + copy) * self.itemsize
+        """A rank's."""
+        elements = sum(map(math.prod, tensor_shapes(self.local).values()))
+        if self.arch.tied_embeddings and self.device_type == "cpu":  # the head is a second, repacked copy
+            elements += self.local.vocab_size * self.arch.hidden_size
+        return elements * self.itemsize
 
     @property
     def kv_row_bytes(self) -> int:
@@ -101,25 +99,54 @@ class Sizing:
         return self.arch.layers * self.kv_row_bytes
 
     @property
+    def page_bytes(self) -> int:
+        return self.chunking.block_size * self.kv_token_bytes
+
+    @property
     def workspace_bytes(self) -> int:
-        """The most that a step holds beside weights and KV."""
-        arch, chunking = self.local, self.chunking
+        """The most that a rank holds beside its weights and the pages that it may fill."""
+        chunk_tokens = self.chunking.chunk_tokens // self.ranks
+        batch_tokens = self.chunking.batch_tokens + self.options.max_num_seqs
+        rotating = self._activation_bytes(chunk_tokens, partials=0) + self._sparse_bytes
+        # A partial for each level of a shared prefix, and each rank's once gathered and once weighted.
+        moving = self._activation_bytes(batch_tokens, partials=4 + 2 * self.ranks)
+        logits = 3 * 4 * min(LOGITS_AT_ONCE, max(chunk_tokens, batch_tokens) * self.arch.vocab_size)
+        fixed = _CPU_SLACK if self.device_type == "cpu" else self._graph_bytes
+        spare_page = self.page_bytes
+        return max(rotating, moving, logits) + self._parcel_bytes + spare_page + fixed
+
+    def _activation_bytes(self, tokens: int, partials: int) -> int:
+        arch = self.local
         query, kv = arch.heads * arch.head_dim, 2 * arch.kv_heads * arch.head_dim
         carried = (4 * arch.hidden_size + 2 * query + kv) * self.itemsize
-        mlp, attention = 4 * arch.intermediate_size * self.itemsize, 4 * query * 4
-        chunk_tokens = chunking.chunk_tokens // self.ranks
-        chunk = chunk_tokens * (carried + max(mlp, attention))
-        gathered = chunking.batch_tokens * (carried + max(mlp, attention + 2 * self.ranks * query * 4))
-        logits = 3 * 4 * min(LOGITS_AT_ONCE, max(chunk_tokens, chunking.batch_tokens) * self.arch.vocab_size)
-        on_cpu = self.device_type == "cpu"  # there, a parcel is also copied before it is sent
-        buffers = self.kv_row_bytes * ((2 + on_cpu) * (self.ranks > 1) + 2 * self.options.kv_offload)
-        decoded = kv * (4 + self.itemsize) * self.quantized
-        if self.options.sparse:  # the one part that grows: summaries of one layer, twice, and their scores
-            blocks = (self.options.max_model_len or arch.rope.valid_length) // chunking.block_size
-            chunk += (
-                2 * blocks * (1 + outliers_in(chunking.block_size)) * kv * self.itemsize + 8 * SCORES_AT_ONCE
-            )
-        return max(chunk, gathered, logits) + self.parcel * (buffers + decoded) + _CPU_SLACK * on_cpu
+        mlp, attention = 4 * arch.intermediate_size * self.itemsize, (4 + partials) * query * 4
+        return tokens * (carried + max(mlp, attention))
+
+    @property
+    def _parcel_bytes(self) -> int:
+        """Two parcels are gathered from the pages, two more travel round a ring, and two come from the host."""
+        parcels = 2 + (2 if self.ranks > 1 else 0) + (2 if self.options.kv_offload else 0)
+        decoded = 2 * self.local.kv_heads * self.arch.head_dim * (4 + self.itemsize) if self.quantized else 0
+        return self.parcel * (parcels * self.kv_row_bytes + decoded)
+
+    @property
+    def _sparse_bytes(self) -> int:
+        """The one part that grows: summaries of one layer, twice, and their scores."""
+        if not self.options.sparse:
+            return 0
+        size = self.chunking.block_size
+        blocks = (self.options.max_model_len or self.arch.rope.valid_length) // size
+        summary = (1 + outliers_in(size)) * 2 * self.local.kv_heads * self.arch.head_dim * self.itemsize
+        return 2 * blocks * summary + 8 * SCORES_AT_ONCE
+
+    @property
+    def _graph_bytes(self) -> int:
+        """CUDA graphs keep their memory to themselves. Each has its logits, and they share the rest."""
+        tokens = self.graph_tokens
+        return (
+            self._activation_bytes(tokens, partials=tokens // 2 + _SPLIT_PARTIALS)
+            + 3 * tokens * self.arch.vocab_size * 4
+        )
 
     def kv_budget(self, free_bytes: int) -> int:
         """Bytes for KV, out of what is free once the weights are loaded."""

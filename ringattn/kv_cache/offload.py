@@ -3,7 +3,7 @@
 import math
 import mmap
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 
 import torch
@@ -34,24 +34,22 @@ class Stager:
         self._buffers = torch.empty(2, *shape, dtype=dtype, device=device)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def stream(self, blocks: list[tuple[Tensor, Tensor]]) -> Iterator[Tensor]:
-        """Each block's resident rows and host rows, as one tensor that lasts until the next."""
-        coming = self._start(0, *blocks[0])
-        for index in range(1, len(blocks) + 1):
+    def stream(self, parcels: Iterable[list[Tensor]]) -> Iterator[Tensor]:
+        """Each parcel's pieces joined on the device, in a tensor that lasts until the next."""
+        transfers = (self._start(index, pieces) for index, pieces in enumerate(parcels))
+        coming = next(transfers, None)
+        while coming is not None:
             if self._stream:
                 torch.cuda.current_stream().wait_stream(self._stream)
-            ready = coming
-            if index < len(blocks):
-                coming = self._start(index, *blocks[index])
+            ready, coming = coming, next(transfers, None)
             yield ready
 
-    def _start(self, index: int, resident: Tensor, on_host: Tensor) -> Tensor:
-        if not len(on_host):
-            return resident
-        buffer = self._buffers[index % 2, : len(resident) + len(on_host)]
+    def _start(self, index: int, pieces: list[Tensor]) -> Tensor:
+        buffer, filled = self._buffers[index % 2], 0
         if self._stream:  # for the buffer's last reader, and for rows still on their way to the host
             self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            buffer[: len(resident)].copy_(resident)
-            buffer[len(resident) :].copy_(on_host, non_blocking=True)
-        return buffer
+            for piece in pieces:
+                buffer[filled : filled + len(piece)].copy_(piece, non_blocking=True)
+                filled += len(piece)
+        return buffer[:filled]

@@ -1,121 +1,145 @@
-"""This rank's share of the KV cache, in segments that rank 0 makes, shrinks and drops."""
+"""One rank's pages. They are reserved once; which of them hold what is rank 0's business."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ringattn.attention.backends.cpu import empty_kv
-from ringattn.attention.layout import Layout
-from ringattn.attention.plans import Source
-from ringattn.engine.sizing import Sizing
+from ringattn.attention.work_list import Ints
 from ringattn.kv_cache.offload import Stager, host_tensor
 from ringattn.ops.encoding import Encoding
 
-Tiers = tuple[
-    Tensor, Tensor
-]  # each [rows, 2, kv_heads, width]: the first rows on the device, the rest on the host
+NO_PAGE = -1  # for a token whose KV belongs to another rank
 
 
-@dataclass
-class Segment:
-    layout: Layout
-    layers: list[Tiers]
+class PageShape(NamedTuple):
+    layers: int
+    page_size: int
+    kv_heads: range  # this rank's, among the model's
+    head_dim: int
 
 
-class KVCache:
+class Writes(NamedTuple):
+    """Where a step's new tokens go."""
+
+    pages: Tensor  # [tokens], on the device
+    offsets: Tensor
+    offloaded: list[tuple[slice, slice]]  # runs of tokens that go to host memory, with their slots there
+
+
+class PageList(NamedTuple):
+    """A rank's pages of one sequence, in order."""
+
+    numbers: Ints
+    on_device: Tensor
+
+
+def empty_pages(count: int, shape: PageShape, encoding: Encoding, device: torch.device) -> Tensor:
+    """One layer's [pages, page size, 2, kv_heads, width]. On CPU, a head's tokens in a page lie together."""
+    size = (count, shape.page_size, 2, len(shape.kv_heads), encoding.width(shape.head_dim))
+    order = (0, 2, 3, 1, 4) if device.type == "cpu" else (0, 1, 2, 3, 4)
+    return torch.empty_permuted(size, order, dtype=encoding.stored_dtype, device=device)
+
+
+class PagePool:
+    """The first `resident` pages are on the device, and any further ones in host memory."""
+
     def __init__(
-        self, sizing: Sizing, encoding: Encoding, device: torch.device, rank: int, resident_rows: int
+        self,
+        shape: PageShape,
+        encoding: Encoding,
+        device: torch.device,
+        resident: int,
+        offloaded: int,
+        parcel: int,
     ) -> None:
-        """`rank` counts through the whole mesh. At most `resident_rows` stay on `device`."""
-        arch = sizing.local
-        self.rank, tensor_rank = divmod(rank, sizing.options.tensor_parallel)
-        self.heads = range(tensor_rank * arch.kv_heads, (tensor_rank + 1) * arch.kv_heads)
-        self.dtype, self.token_bytes = encoding.stored_dtype, sizing.kv_token_bytes
-        self._encoding, self._device, self._layers, self._resident_rows = (
-            encoding,
-            device,
-            arch.layers,
-            resident_rows,
-        )
-        self._row_shape = (2, arch.kv_heads, encoding.width(arch.head_dim))
-        offloads = sizing.options.kv_offload
-        self._stager = Stager((sizing.parcel, *self._row_shape), self.dtype, device) if offloads else None
-        self.segments: dict[int, Segment] = {}
+        self.shape, self.encoding, self.device, self.resident = shape, encoding, device, resident
+        # One page more takes the writes that this rank does not keep, so that all steps write alike.
+        self.spare_page = resident
+        self.layers = [empty_pages(resident + 1, shape, encoding, device) for _ in range(shape.layers)]
+        page, dtype = self.layers[0].shape[1:], encoding.stored_dtype
+        self._host = [host_tensor((offloaded, *page), dtype, device) for _ in range(shape.layers)]
+        self.parcel_pages = parcel // shape.page_size + 1  # a parcel may begin within a page
+        self._stager = Stager((self.parcel_pages if offloaded else 0, *page), dtype, device)
 
-    @property
-    def held_rows(self) -> tuple[int, int]:
-        """On the device, and on the host."""
-        resident, on_host = (sum(len(s.layers[0][tier]) for s in self.segments.values()) for tier in (0, 1))
-        return resident, on_host
+    def plan_writes(self, pages: Ints, offsets: Ints) -> tuple[Ints, list[tuple[slice, slice]]]:
+        """Each token's page on the device, and the runs of `Writes.offloaded`."""
+        tokens = np.flatnonzero(pages >= self.resident)
+        slots = (pages[tokens] - self.resident) * self.shape.page_size + offsets[tokens]
+        runs = [
+            (slice(tokens[first], tokens[stop - 1] + 1), slice(slots[first], slots[stop - 1] + 1))
+            for first, stop in _runs(tokens, slots)
+        ]
+        return np.where((pages == NO_PAGE) | (pages >= self.resident), self.spare_page, pages), runs
 
-    def allocate(self, segment: int, layout: Layout, copy: tuple[int, int] | None = None) -> None:
-        rows = layout.size(self.rank)
-        resident = min(rows, self._resident_rows - self.held_rows[0]) if self._stager else rows
-        self.segments[segment] = Segment(
-            layout, [self._empty(resident, rows - resident) for _ in range(self._layers)]
-        )
-        if copy:
-            copied = range(layout.row(self.rank, copy[1]))
-            for layer in range(self._layers):
-                self._write(
-                    layer, Source(segment, copied), self._joined(layer, Source(copy[0], copied), self._device)
-                )
+    def store(self, layer: int, writes: Writes, kv: Tensor) -> None:
+        stored = self.encoding.encode(kv)
+        self.layers[layer].index_put_((writes.pages, writes.offsets), stored)
+        for tokens, slots in writes.offloaded:
+            self._host[layer].flatten(0, 1)[slots].copy_(stored[tokens], non_blocking=True)
 
-    def shrink(self, segment: int, stop: int) -> None:
-        """Keep the positions before `stop`. Layer by layer, so that two whole copies never exist."""
-        kept = self.segments[segment]
-        if stop <= kept.layout.start:
-            del self.segments[segment]
-            return
-        kept.layout = kept.layout.until(stop)
-        source = Source(segment, range(kept.layout.size(self.rank)))
-        for layer, tiers in enumerate(kept.layers):
-            if len(source.rows) < sum(map(len, tiers)):
-                resident, on_host = self._tiers(layer, source)
-                smaller = host_tensor(on_host.shape, self.dtype, self._device).copy_(on_host)
-                kept.layers[layer] = tiers[0] if len(resident) == len(tiers[0]) else resident.clone(), smaller
+    def copy_page(self, source: int, target: int) -> None:
+        for layer in range(self.shape.layers):
+            self._pages(layer, target, 1).copy_(self._pages(layer, source, 1))
 
-    def store(self, layer: int, target: Source, kv: Tensor) -> None:
-        if target.rows:
-            self._write(layer, target, self._encoding.encode(kv))
+    def gather(self, layer: int, pages: PageList, parcels: list[range]) -> Iterator[Tensor]:
+        """Each parcel of a sequence's rows, as [tokens, 2, kv_heads, width] on the device."""
+        size = self.shape.page_size
+        spans = [slice(rows.start // size, -(-rows.stop // size)) for rows in parcels]
+        if pages.numbers.max(initial=-1) >= self.resident:
+            gathered = self.stage(layer, [pages.numbers[span] for span in spans])
+        else:
+            gathered = (self.layers[layer].index_select(0, pages.on_device[span]) for span in spans)
+        for rows, whole_pages in zip(parcels, gathered, strict=True):
+            yield whole_pages.flatten(0, 1)[rows.start % size :][: len(rows)]
 
-    def fetch(self, layer: int, sources: list[Source]) -> Iterator[Tensor]:
-        """Each source on the device, as it is stored."""
-        if self._stager:
-            return self._stager.stream([self._tiers(layer, source) for source in sources])
-        return (self.segments[segment].layers[layer][0][rows.start : rows.stop] for segment, rows in sources)
+    def stage(self, layer: int, parcels: list[Ints]) -> Iterator[Tensor]:
+        """Each list of at most `parcel_pages` pages, from either memory, as a pool of its own on the device."""
 
-    def export(self, source: Source) -> Tensor:
-        """[layers, tokens, 2, heads, width] as stored, in host memory."""
-        return torch.stack(
-            [self._joined(layer, source, torch.device("cpu")) for layer in range(self._layers)]
-        ).contiguous()
+        def pieces(pages: Ints) -> list[Tensor]:
+            apart = pages + (pages >= self.resident).astype(pages.dtype)  # no run crosses between memories
+            return [self._pages(layer, int(pages[first]), stop - first) for first, stop in _runs(apart)]
 
-    def restore(self, target: Source, heads: range, kv: Tensor) -> None:
-        """The reverse of `export`, for some of this rank's heads."""
-        columns = slice(heads.start - self.heads.start, heads.stop - self.heads.start)
-        for layer in range(self._layers):
-            resident, on_host = self._tiers(layer, target)
-            resident[:, :, columns], on_host[:, :, columns] = kv[layer].split([len(resident), len(on_host)])
+        return self._stager.stream(map(pieces, parcels))
 
-    def _empty(self, resident: int, on_host: int) -> Tiers:
-        return (
-            empty_kv((resident, *self._row_shape), self.dtype, self._device),
-            host_tensor((on_host, *self._row_shape), self.dtype, self._device),
-        )
+    def read(self, pages: Ints, offsets: Ints) -> Tensor:
+        """These tokens as they are stored, in host memory: [layers, tokens, 2, kv_heads, width]."""
+        kv = self._host[0].new_empty(self.shape.layers, len(pages), *self.layers[0].shape[2:])
+        for memory, tokens, slots in self._by_memory(pages, offsets):
+            for layer, stored in enumerate(memory):
+                kv[layer, tokens] = stored[slots].cpu()
+        return kv
 
-    def _tiers(self, layer: int, source: Source) -> Tiers:
-        resident, on_host = self.segments[source.segment].layers[layer]
-        start, stop = source.rows.start, source.rows.stop
-        return resident[start:stop], on_host[max(start - len(resident), 0) : max(stop - len(resident), 0)]
+    def write(self, pages: Ints, offsets: Ints, kv_heads: range, kv: Tensor) -> None:
+        """The reverse of `read`, for some of this rank's heads."""
+        first = kv_heads.start - self.shape.kv_heads.start
+        for memory, tokens, slots in self._by_memory(pages, offsets):
+            for layer, stored in enumerate(memory):
+                stored[:, :, :, first : first + len(kv_heads)][slots] = kv[layer, tokens].to(stored.device)
 
-    def _joined(self, layer: int, source: Source, device: torch.device) -> Tensor:
-        return torch.cat([tier.to(device) for tier in self._tiers(layer, source)])
+    def _pages(self, layer: int, first: int, count: int) -> Tensor:
+        if first < self.resident:
+            return self.layers[layer][first : first + count]
+        return self._host[layer][first - self.resident :][:count]
 
-    def _write(self, layer: int, target: Source, stored: Tensor) -> None:
-        resident, on_host = self._tiers(layer, target)
-        resident.copy_(stored[: len(resident)])
-        if len(on_host):
-            on_host.copy_(stored[len(resident) :], non_blocking=True)
+    def _by_memory(
+        self, pages: Ints, offsets: Ints
+    ) -> Iterator[tuple[list[Tensor], Tensor, tuple[Tensor, ...]]]:
+        """Each memory's layers, which of the tokens lie there, and their pages and offsets within it."""
+        offloaded = pages >= self.resident
+        for memory, here, first in ((self.layers, ~offloaded, 0), (self._host, offloaded, self.resident)):
+            if here.any():
+                slots = np.stack((pages[here] - first, offsets[here]))
+                on_device = torch.from_numpy(slots).to(memory[0].device, torch.long)
+                yield memory, torch.from_numpy(np.flatnonzero(here)), on_device.unbind()
+
+
+def _runs(*arrays: Ints) -> list[tuple[int, int]]:
+    """The stretches of indices over which all of `arrays` count up by one."""
+    if not len(arrays[0]):
+        return []
+    breaks = np.flatnonzero((np.diff(arrays) != 1).any(0)) + 1
+    return list(pairwise([0, *breaks.tolist(), len(arrays[0])]))

@@ -1,7 +1,6 @@
 """One Llama-style decoder for every supported family. It never hears of the ring or the cache."""
 
 from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
 from typing import Protocol
 
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from ringattn.config.architecture import Architecture
 from ringattn.models.weights import EMBEDDING, FINAL_NORM, HEAD, Weights
-from ringattn.ops.graphs import Graphed
 from ringattn.ops.linear import make_gated, make_linear
 from ringattn.ops.pointwise import Pointwise
 
@@ -68,14 +66,6 @@ class Layer:
         return add_norm(residual, self._reduce(self._down(self._gated(x))), next_norm, eps)
 
 
-def _bridge(
-    layer: Layer, following: Layer, attended: Tensor, residual: Tensor, cos: Tensor, sin: Tensor
-) -> tuple[Tensor, Tensor]:
-    """From one attention to the next. Its shapes follow the number of tokens, so a graph can hold it."""
-    residual, x = layer.mix(attended, residual, following.input_norm)
-    return residual, following.project(x, cos, sin)
-
-
 class Decoder:
     def __init__(
         self,
@@ -98,32 +88,23 @@ class Decoder:
             self._layers.append(Layer(arch, weights, f"model.layers.{index}.", pointwise, group))
             on_layer(index + 1, arch.layers)
         self.weight_bytes = weights.bytes_read
-        self._bridges: list[Callable[..., tuple[Tensor, ...]]] = [
-            partial(_bridge, *pair) for pair in pairwise(self._layers)
-        ]
-
-    def capture_graphs(self, most_tokens: int) -> None:
-        """Steps of up to `most_tokens` tokens then launch one CUDA graph a layer."""
-        arch, like = self.arch, self._final_norm
-        shapes = [(arch.heads * arch.head_dim,), (arch.hidden_size,), *[(1, arch.rope.rotary_dim)] * 2]
-        examples = [torch.randn(most_tokens, *shape, device=like.device).to(like.dtype) for shape in shapes]
-        self._bridges = list(Graphed.of_each(self._bridges, examples))
 
     def forward(
         self, tokens: Tensor, cos: Tensor, sin: Tensor, attention: Attention, rows: Tensor | None
     ) -> Tensor:
         """Final hidden states of the tokens at `rows`. With None, the last layer only stores its KV."""
-        arch, first, last = self.arch, self._layers[0], self.arch.layers - 1
+        arch, last = self.arch, self._layers[-1]
         residual = self._embed(tokens)
-        qkv = first.project(self._pointwise.norm(residual, first.input_norm, arch.norm_eps), cos, sin)
-        for index in range(arch.layers):
+        x = self._pointwise.norm(residual, self._layers[0].input_norm, arch.norm_eps)
+        for index, layer in enumerate(self._layers):
+            qkv = layer.project(x, cos, sin)
             attention.store(index, qkv[:, arch.heads :].view(len(qkv), 2, arch.kv_heads, arch.head_dim))
-            if index == last and rows is None:
+            if layer is last and rows is None:
                 return residual[:0]
             attended = attention.attend(index, qkv[:, : arch.heads]).flatten(1)
-            if index < last:
-                residual, qkv = self._bridges[index](attended, residual, cos, sin)
-        return self._layers[last].mix(attended[rows], residual[rows], self._final_norm)[1]
+            if layer is not last:
+                residual, x = layer.mix(attended, residual, self._layers[index + 1].input_norm)
+        return last.mix(attended[rows], residual[rows], self._final_norm)[1]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, whole vocabulary] in fp32. All ranks of the tensor group call this together."""

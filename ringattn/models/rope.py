@@ -5,24 +5,46 @@ rounding step in a frequency moves an angle by hundredths of a radian, so more p
 """
 
 import math
-import sys
+from functools import lru_cache
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ringattn.config.rope import ORIGINAL, RopeConfig
 
 
 def rope_length(rope: RopeConfig, length: int) -> int:
-    """The longest sequence that has the same frequencies as one of `length` tokens.
+    """A length that stands for all those with the same frequencies as a sequence of `length` tokens.
 
-    Cached keys serve another sequence only if the two horizons are equal.
+    Cached keys serve another sequence only if the two have the same RoPE length.
     """
     if rope.type == "dynamic":
         return max(length, rope.max_position_embeddings)
-    if rope.type == "longrope" and length <= rope.values[ORIGINAL]:
-        return rope.values[ORIGINAL]
-    return sys.maxsize
+    if rope.type == "longrope" and length > rope.values[ORIGINAL]:
+        return rope.values[ORIGINAL] + 1
+    return 0
+
+
+def voids_keys(rope: RopeConfig, length: int) -> bool:
+    """Whether an answer that has just reached this length must be prefilled again, with its prompt."""
+    return rope.type == "longrope" and length == rope.values[ORIGINAL] + 1
+
+
+class Angles:
+    """Each token's angles, [tokens, rotary_dim / 2] in fp32, from its position and its RoPE length."""
+
+    def __init__(self, rope: RopeConfig) -> None:
+        self._dynamic = rope.type == "dynamic"
+        self._frequencies = lru_cache(64)(lambda length: frequencies(rope, length).numpy())
+
+    def __call__(self, positions: NDArray[np.integer], rope_lengths: NDArray[np.integer]) -> NDArray:
+        if self._dynamic:  # each token of an answer keeps the frequencies of the length that it made
+            rope_lengths = np.maximum(rope_lengths, positions + 1)
+        lengths, which = np.unique(rope_lengths, return_inverse=True)
+        table = np.stack([self._frequencies(length) for length in lengths.tolist() or [0]])
+        return positions.astype(np.float32)[:, None] * table[which]
 
 
 def frequencies(rope: RopeConfig, length: int) -> Tensor:

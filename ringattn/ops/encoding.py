@@ -23,7 +23,7 @@ class Encoding:
         return torch.int8 if self.quantized else self.dtype
 
     def width(self, dim: int) -> int:
-        return dim + SCALE_BYTES * self.quantized
+        return dim + SCALE_BYTES if self.quantized else dim
 
     def encode(self, kv: Tensor) -> Tensor:
         if not self.quantized:

@@ -1,1 +1,1 @@
-"""The HTTP service. The scheduler keeps the main thread of rank 0, and uvicorn runs beside it."""
+"""The HTTP service. The engine core keeps the main thread of rank 0, and uvicorn runs beside it."""

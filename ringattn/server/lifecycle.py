@@ -12,23 +12,27 @@ from pathlib import Path
 import uvicorn
 
 from ringattn.config.server import ServeOptions
+from ringattn.documents.store import DocumentStore, prepare_folder
+from ringattn.engine.blocking import BlockingEngine
 from ringattn.engine.executor import Executor
 from ringattn.errors import InputError
-from ringattn.llm import LLM
 from ringattn.server.app import build_app
 from ringattn.server.async_engine import AsyncEngine
-from ringattn.server.documents import ServedDocuments
 
 log = logging.getLogger(__name__)
 
 
 def run_service(executor: Executor, options: ServeOptions) -> None:
     with closing(_bind(options)) as listener:
-        folder = ServedDocuments.prepare(Path(options.document_dir)) if options.document_dir else None
-        worker = AsyncEngine(LLM(executor), options.max_queue)
-        documents = ServedDocuments(worker, folder)
+        folder = Path(options.document_dir) if options.document_dir else None
+        if folder:
+            prepare_folder(folder)
+        core = BlockingEngine(executor).core  # loaded and warmed up
+        store = DocumentStore(core, folder)
+        store.load_all()
+        engine = AsyncEngine(core, options.max_queue)
         config = uvicorn.Config(
-            build_app(worker, documents, options),
+            build_app(engine, store, options),
             log_level="warning",
             access_log=False,
             timeout_graceful_shutdown=options.drain_seconds + 2,
@@ -48,7 +52,7 @@ def run_service(executor: Executor, options: ServeOptions) -> None:
         host, port = listener.getsockname()[:2]
         log.info(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}")
         try:
-            worker.run(lambda: time.monotonic() < deadline and (thread.is_alive() or worker.busy))
+            engine.run(lambda: time.monotonic() < deadline and (thread.is_alive() or engine.busy))
         finally:
             server.should_exit = True
             thread.join(3)  # open requests get their error

@@ -13,14 +13,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ringattn.config.options import parse_size
 from ringattn.config.server import ServeOptions
-from ringattn.errors import InputError, NotFoundError
+from ringattn.errors import InputError, NotFoundError, RequestError
 from ringattn.server.async_engine import QueueFullError
 
 _CODES = {401: "invalid_api_key", 404: "not_found", 413: "request_too_large", 429: "rate_limit_exceeded"}
 
 
 def status_of(error: Exception) -> int:
-    statuses = ((NotFoundError, 404), (InputError, 400), (QueueFullError, 429))
+    statuses = ((NotFoundError, 404), (InputError, 400), (QueueFullError, 429), (RequestError, 500))
     return next((status for kind, status in statuses if isinstance(error, kind)), 503)
 
 

@@ -4,13 +4,15 @@ import asyncio
 import json
 import secrets
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 
 from starlette.requests import Request as Connection
 from starlette.responses import Response, StreamingResponse
 
-from ringattn.errors import InputError, RingError
+from ringattn.engine.outputs import Delta
+from ringattn.errors import InputError, RequestError, RingError
 from ringattn.server.async_engine import AsyncEngine
 from ringattn.server.choices import Choice, Json
 from ringattn.server.middleware import error_body, status_of
@@ -22,6 +24,8 @@ class Answer:
         self, choices: Sequence[Choice], body: Generation, model: str, heartbeat_seconds: float
     ) -> None:
         self._choices, self._body, self._heartbeat_seconds = choices, body, heartbeat_seconds
+        self._by_request = {choice.request: choice for choice in choices}
+        self._deltas: deque[Delta] = deque()  # from the engine's thread
         self._changed = asyncio.Event()
         kind = choices[0]
         self._head = {
@@ -31,34 +35,47 @@ class Answer:
             "model": model,
         }
 
-    async def respond(self, worker: AsyncEngine, connection: Connection) -> Response:
-        loop, requests = asyncio.get_running_loop(), [choice.request for choice in self._choices]
+    async def respond(self, engine: AsyncEngine, connection: Connection) -> Response:
+        loop = asyncio.get_running_loop()
 
-        def wake() -> None:
-            if self._body.stream or any(request.finish_reason for request in requests):
+        def listen(delta: Delta) -> None:
+            self._deltas.append(delta)
+            if delta.finish_reason or (self._body.stream and delta.token_ids):
                 with suppress(RuntimeError):  # the server has stopped
                     loop.call_soon_threadsafe(self._changed.set)
 
-        for request in requests:
-            request.notify = wake
-        worker.submit(requests)
-        self._watcher = asyncio.create_task(self._cancel_at_end(connection))
+        added = asyncio.wrap_future(engine.submit(list(self._by_request), listen))
+        added.add_done_callback(asyncio.Future.exception)  # the deltas tell of any failure
+        self._watcher = asyncio.create_task(self._abort_at_end(engine, connection))
         if self._body.stream:
+            # So that a refusal gets its status. Behind a very long step, it becomes an event instead.
+            await asyncio.wait([added], timeout=self._heartbeat_seconds)
+            self._receive()
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(self._events(), headers=headers, media_type="text/event-stream")
-        while not all(request.finish_reason for request in requests) and not any(r.error for r in requests):
+        while not self._finished:
             await self._changed.wait()
             self._changed.clear()
+            self._receive()
         return Response(await asyncio.to_thread(self._whole), media_type="application/json")
 
-    async def _cancel_at_end(self, connection: Connection) -> None:
+    @property
+    def _finished(self) -> bool:
+        return all(choice.finished for choice in self._choices)
+
+    def _receive(self) -> None:
+        """Raises the error of any request."""
+        for _ in range(len(self._deltas)):
+            delta = self._deltas.popleft()
+            self._by_request[delta.request].add(delta)
+
+    async def _abort_at_end(self, engine: AsyncEngine, connection: Connection) -> None:
         """The server reports a disconnect when the client leaves, and also when the response is complete."""
         try:
             while (await connection.receive())["type"] != "http.disconnect":
                 pass
         finally:
-            for choice in self._choices:
-                choice.request.cancel()
+            engine.abort(list(self._by_request))
 
     def _whole(self) -> str:
         choices = [choice.news(streamed=False) for choice in self._choices]
@@ -68,31 +85,34 @@ class Answer:
         counted = self._body.stream_options.include_usage
         beat_at = time.monotonic() + self._heartbeat_seconds
         try:
-            while not all(choice.done for choice in self._choices):
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), beat_at - time.monotonic())
-                if time.monotonic() >= beat_at:  # by the clock, since prefill changes without news
-                    beat_at = time.monotonic() + self._heartbeat_seconds
-                    yield ": working\n\n"
-                self._changed.clear()
+            while True:
                 for choice in self._choices:
                     # An echoed prompt's scores can take long to spell.
                     slow = choice.request.score_from is not None
                     if news := await asyncio.to_thread(choice.news, True) if slow else choice.news(True):
                         yield _event(self._head | {"choices": [news]} | ({"usage": None} if counted else {}))
+                if self._finished:
+                    break
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), beat_at - time.monotonic())
+                if time.monotonic() >= beat_at:
+                    beat_at = time.monotonic() + self._heartbeat_seconds
+                    yield ": working\n\n"
+                self._changed.clear()
+                self._receive()
             if counted:
                 yield _event(self._head | {"choices": [], "usage": self._usage()})
-        except (InputError, RingError) as error:
+        except (InputError, RequestError, RingError) as error:
             yield _event(error_body(status_of(error), str(error)))
         yield "data: [DONE]\n\n"
 
     def _usage(self) -> Json:
-        firsts = [choice.request for choice in self._choices[:: self._body.n]]
-        prompt = sum(len(request.prompt) for request in firsts)
-        generated = sum(len(choice.request.generated) for choice in self._choices)
-        details: Json = {"cached_tokens": sum(request.cached_tokens for request in firsts)}
-        if total := sum(request.block_counts[1] for request in firsts):
-            details["blocks_kept"] = sum(request.block_counts[0] for request in firsts) / total
+        firsts = self._choices[:: self._body.n]  # a prompt counts once
+        prompt = sum(len(choice.request.prompt) for choice in firsts)
+        generated = sum(choice.stats.generated_tokens for choice in self._choices)
+        details: Json = {"cached_tokens": sum(choice.stats.cached_tokens for choice in firsts)}
+        if visible := sum(choice.stats.blocks_visible for choice in firsts):
+            details["blocks_kept"] = sum(choice.stats.blocks_kept for choice in firsts) / visible
         return {
             "prompt_tokens": prompt,
             "completion_tokens": generated,

@@ -14,10 +14,11 @@ class Detokenizer:
     the run into U+FFFD. So a run is held back until it ends, as is a character that is still incomplete.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, previous: int | None, stops: Sequence[str]) -> None:
+        """`previous` is the prompt's last token, if the text follows one."""
         self._tokenizer, self._stops = tokenizer, stops
         # At the start of a text, some tokenizers drop a word's space.
-        self._after_text = len(prompt) > 0 and tokenizer.is_text(prompt[-1])
+        self._after_text = previous is not None and tokenizer.is_text(previous)
         self._pending: list[int] = []  # tokens whose text may still change
         self._pending_text = ""
         self._held = ""  # settled text that may be the start of a stop string

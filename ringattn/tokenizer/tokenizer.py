@@ -181,15 +181,3 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
         return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
     return [_map_strings(item, change) for item in value] if isinstance(value, list | tuple) else value
-
-
-def common_length(known: list[int], tokens: list[int], offset: int = 0) -> int:
-    """How far `known` equals `tokens[offset:]`. Slices compare at C speed, so whole strides go first."""
-    most, same = min(len(known), len(tokens) - offset), 0
-    for stride in (4096, 64, 1):
-        while (
-            same + stride <= most
-            and known[same : same + stride] == tokens[offset + same : offset + same + stride]
-        ):
-            same += stride
-    return same

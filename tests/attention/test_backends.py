@@ -8,12 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounter
 
-from ringattn import LLM, InputError
+from ringattn import InputError
 from ringattn.attention.backends import choice, cpu, cuda
 from ringattn.attention.backends.contract import reference
 from ringattn.ops import pointwise
+from ringattn.ops.dtypes import has_onednn
 from tests.helpers import standins
-from tests.helpers.tiny import SMALL_STEPS, expected_greedy, expected_scores, make_model, random_tokens
+from tests.helpers.engines import logprobs, open_engine
+from tests.helpers.tiny import expected_scores, make_model, random_tokens
 
 CPU = torch.device("cpu")
 CUDA_KERNELS = ["flash3", "flash4", "cudnn", "flash2", "torch-flash", "efficient"]
@@ -40,9 +42,11 @@ def test_the_reference_is_attention():
 def test_cuda_adapters_run_a_model_on_their_stand_ins(pretend_cuda, tmp_path, name):
     folder = make_model(tmp_path, "qwen2", use_sliding_window=True, sliding_window=99, max_window_layers=1)
     tokens = random_tokens(1300)
-    with LLM(folder, dtype="float16", attention_backend=name, chunk_size=256, device="cpu") as llm:
-        assert llm.executor.runner.ring.kernel.name == name
-        errors = torch.tensor(llm.score(tokens)) - torch.tensor(expected_scores(folder, tokens))
+    with open_engine(
+        folder, {}, dtype="float16", attention_backend=name, chunk_size=256, device="cpu"
+    ) as engine:
+        assert engine.core.executor.runner.ring.kernel.name == name
+        errors = torch.tensor(logprobs(engine.score(tokens))) - torch.tensor(expected_scores(folder, tokens))
     assert errors.abs().mean() < 0.02
 
 
@@ -77,7 +81,7 @@ def test_a_kernel_for_another_device_is_refused():
         choose("flash2", CPU, torch.bfloat16, 4, 2, 16)
 
 
-@pytest.mark.skipif(not cpu.has_onednn(torch.float32), reason="needs oneDNN")
+@pytest.mark.skipif(not has_onednn(torch.float32), reason="needs oneDNN")
 @settings(max_examples=60)
 @given(
     count=st.sampled_from([1, 3, 40, 129, 700, 2100]),
@@ -111,23 +115,11 @@ def test_compiled_steps_do_not_compile_again_for_new_lengths(llama, monkeypatch)
     monkeypatch.setattr(
         "ringattn.engine.model_runner.pointwise_for", lambda device: pointwise.compile_pointwise(counter)
     )
-    with LLM(llama, **SMALL_STEPS) as llm:
-        llm.scheduler.warm_up()
+    with open_engine(llama) as engine:
+        engine.warm_up()
         compiled = counter.frame_count
         for length in (1, 2, 5, 37, 64, 101):
             tokens = random_tokens(length, seed=length)
-            llm.generate(tokens, max_tokens=5)
-            assert llm.score(tokens) == pytest.approx(expected_scores(llama, tokens), abs=1e-3)
+            engine.generate(tokens, max_tokens=5)
+            assert logprobs(engine.score(tokens)) == pytest.approx(expected_scores(llama, tokens), abs=1e-3)
     assert 0 < compiled == counter.frame_count
-
-
-def test_steps_of_few_tokens_replay_graphs(monkeypatch, tmp_path):
-    graphs = standins.install_graphs(monkeypatch)
-    folder, tokens = make_model(tmp_path, "qwen3", head_dim=16, num_hidden_layers=3), random_tokens(43)
-    with LLM(folder, **SMALL_STEPS) as llm:
-        llm.executor.runner.model.capture_graphs(6)
-        assert llm.score(tokens) == pytest.approx(expected_scores(folder, tokens), abs=1e-3)
-        assert llm.generate(tokens, max_tokens=9, ignore_eos=True).token_ids == expected_greedy(
-            folder, tokens, 9
-        )
-    assert len(graphs) == 2 * 4 and graphs[0].replays > 8

@@ -11,7 +11,7 @@ from ringattn import LLM, InputError
 from ringattn.attention import sparse
 from ringattn.attention.backends import choice, flex, sparse_cpu
 from ringattn.attention.backends.contract import OWN_BLOCK, Blocks, reference
-from ringattn.attention.layout import Chunking
+from ringattn.attention.chunking import Chunking
 from tests.helpers.checks import FAMILIES, mean_error
 from tests.helpers.ranks import agreed
 from tests.helpers.tiny import SMALL_STEPS, expected_greedy, expected_scores, make_model, random_tokens
@@ -98,12 +98,13 @@ def test_saved_documents_record_it(llama, tmp_path):
 )
 def test_the_same_whole_blocks_are_sparse_on_any_ring(ranks, chunk, threshold, length):
     chunking, position, covered = Chunking(ranks, 4, chunk, threshold, sparse=True), 0, []
-    span = chunking.sparse_span(length)
+    prefill = chunking.prefill(length)
+    span = prefill.sparse
     while position < length:
-        step = range(position, position := chunking.next_stop(position, length))
-        assert chunking.rotates(step, length) or len(step) <= chunking.batch_tokens
+        step = range(position, position := chunking.next_stop(position, prefill))
+        assert chunking.rotates(step, prefill) or len(step) <= chunking.batch_tokens
         if step.start in span:
-            assert chunking.rotates(step, length) and step.start % 4 == step.stop % 4 == 0
+            assert chunking.rotates(step, prefill) and step.start % 4 == step.stop % 4 == 0
             covered += step
     assert covered == list(span) and (not span or length - span.stop > 4)
 

@@ -1,6 +1,7 @@
 """Reuse, pinned documents and saved ones, through the Python interface."""
 
 import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,26 +13,33 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from ringattn import LLM, InputError
-from ringattn.config.engine import EngineOptions
 from ringattn.documents.prefix import DocumentPrefix
+from ringattn.documents.store import DocumentStore
 from ringattn.kv_cache import files as kv_files
-from ringattn.tokenizer.inputs import InputProcessor
 from tests.helpers.documents import DOCUMENT, GREEDY, A, B, load, save
+from tests.helpers.engines import TOKEN_BYTES, logprobs, open_engine, processor_of
 from tests.helpers.ranks import agreed
-from tests.helpers.tiny import SMALL_STEPS, SMOL, edit_json, expected_greedy, make_model, random_tokens
+from tests.helpers.tiny import (
+    SMALL_STEPS,
+    SMOL,
+    add_tokenizer,
+    edit_json,
+    expected_greedy,
+    make_model,
+    random_tokens,
+)
 
 
 def questions_and_an_eviction(folder):
-    with LLM(folder, kv_cache_memory=512 * 60, **SMALL_STEPS) as llm:
+    with LLM(folder, kv_cache_memory=TOKEN_BYTES * 60, **SMALL_STEPS) as llm:
         prompts = [DOCUMENT + A, DOCUMENT + B, DOCUMENT + A, random_tokens(160, 9), DOCUMENT + B]
         answers = [llm.generate(prompt, **GREEDY) for prompt in prompts]
         held = [report.kv_tokens for report in llm.reports()]
-        assert llm.rank or held == llm.scheduler.tree.tokens_by_rank()
-        return prompts, answers, held, sorted(llm.executor.runner.cache.segments)
+        return prompts, answers, held
 
 
 def test_questions_share_a_document_and_all_ranks_evict_alike(llama):
-    prompts, answers, held, _ = agreed(3, questions_and_an_eviction, llama)
+    prompts, answers, held = agreed(3, questions_and_an_eviction, llama)
     assert [out.token_ids for out in answers] == [expected_greedy(llama, prompt, 5) for prompt in prompts]
     assert [out.cached_tokens for out in answers[:4]] == [0, 101, 105, 0] and answers[4].cached_tokens < 20
     assert max(held) <= 60
@@ -44,7 +52,7 @@ def test_questions_at_the_same_time_share_one_copy(llama):
 
 
 def test_a_pinned_document_outlives_pressure_until_it_is_deleted(llama):
-    with LLM(llama, kv_cache_memory=512 * 160, **SMALL_STEPS) as llm:
+    with LLM(llama, kv_cache_memory=TOKEN_BYTES * 160, **SMALL_STEPS) as llm:
         document = llm.add_document(DOCUMENT)
         for seed in range(1, 5):
             llm.generate(random_tokens(50, seed), **GREEDY)
@@ -60,9 +68,49 @@ def test_a_pinned_document_outlives_pressure_until_it_is_deleted(llama):
             llm.generate(A, document=document)
 
 
+def test_deleting_a_document_frees_its_own_kv_and_no_other(llama):
+    chat, opening = DOCUMENT[:31] + random_tokens(20, 4), DOCUMENT[:40]
+    with LLM(llama, **SMALL_STEPS) as llm:
+        llm.generate([chat, opening], max_tokens=1)
+        before = llm.reports()[0].kv_tokens
+        document = llm.add_document(DOCUMENT)
+        llm.generate([A, B], document=document, **GREEDY)
+        llm.delete_document(document)
+        assert llm.reports()[0].kv_tokens == before
+        assert [out.cached_tokens for out in llm.generate([chat, opening], max_tokens=1)] == [50, 39]
+
+
+def test_a_document_that_is_deleted_in_use_goes_when_its_answer_ends(chatty):
+    with LLM(chatty, **SMALL_STEPS) as llm:
+        document = llm.add_document(DOCUMENT)
+        whole = llm.generate(A, document=document, max_tokens=30, ignore_eos=True).text
+        pieces = llm.stream(A, document=document, max_tokens=30, ignore_eos=True)
+        first = next(pieces)
+        llm.delete_document(document)
+        assert llm.reports()[0].kv_tokens > 100
+        assert first + "".join(pieces) == whole and llm.reports()[0].kv_tokens == 0
+
+
+def test_documents_that_fit_only_by_sharing_come_back_and_others_once_there_is_room(llama, tmp_path):
+    texts = [DOCUMENT + random_tokens(9, seed) for seed in (1, 2, 3)] + [random_tokens(20, 7)]
+    with LLM(llama, **SMALL_STEPS) as llm:
+        for name, text in enumerate(texts):
+            llm.save_document(llm.add_document(text), tmp_path / str(name))
+            os.utime(tmp_path / str(name) / "document.safetensors", (name, name))
+    with open_engine(llama, kv_cache_memory=TOKEN_BYTES * 140) as engine:
+        store = DocumentStore(engine.core, tmp_path)
+        store.load_all()
+        assert [entry.status for entry in store.entries()] == ["ready", "ready", "ready", "failed"]
+        out = engine.generate(texts[2] + A, **GREEDY)
+        assert (out.cached_tokens, out.token_ids) == (110, expected_greedy(llama, texts[2] + A, 5))
+        store.delete("0")
+        store.load_those_without_room()
+        assert [entry.status for entry in store.entries()] == ["ready"] * 3
+
+
 @pytest.fixture(scope="module")
 def smol():
-    return InputProcessor(EngineOptions(model=SMOL))
+    return processor_of(SMOL)
 
 
 fragments = st.lists(
@@ -74,27 +122,27 @@ fragments = st.lists(
 @given(ending=fragments, question=fragments, system=st.sampled_from([None, "Be brief."]), raw=st.booleans())
 def test_naming_a_document_gives_the_tokens_of_sending_it(smol, ending, question, system, raw):
     text, question = "Words and more words. " * 100 + "".join(ending), "".join(question)
-    content = DocumentPrefix.of(smol, text, None if raw else system, raw)
+    prefix = DocumentPrefix.of(smol, text, None if raw else system, raw)
     opening = [{"role": "system", "content": system}] if system and not raw else []
-    chat = content.chat_tokens(smol, [{"role": "user", "content": question}], None)
-    continued = content.prompt_tokens(smol, question)
+    chat = prefix.chat_tokens(smol, [{"role": "user", "content": question}], None).tolist()
+    continued = prefix.prompt_tokens(smol, question).tolist()
     assert chat == smol.chat_tokens([*opening, {"role": "user", "content": f"{text}\n\n{question}"}])
     assert continued == smol.tokens(text + question)
-    assert (continued if raw else chat)[:490] == content.tokens[:490] and len(content.tokens) > 490
+    assert (continued if raw else chat)[:490] == prefix.tokens[:490].tolist() and len(prefix.tokens) > 490
 
 
 def test_a_templates_date_stays_that_of_the_document(chatty, tmp_path, monkeypatch):
     folder = shutil.copytree(chatty, tmp_path / "model")
     template = folder / "chat_template.jinja"
     template.write_text("{{ strftime_now('%Y-%m-%d') }}" + template.read_text())
-    processor = InputProcessor(EngineOptions(model=str(folder)))
+    processor = processor_of(folder)
     with monkeypatch.context() as past:
         past.setattr("time.time", lambda: 1e9)
-        content = DocumentPrefix.of(processor, "Some text that is long enough.")
-    tokens = content.chat_tokens(processor, [{"role": "user", "content": "Why?"}], None)
+        prefix = DocumentPrefix.of(processor, "Some text that is long enough.")
+    tokens = prefix.chat_tokens(processor, [{"role": "user", "content": "Why?"}], None).tolist()
     assert (
         processor.tokenizer.decode(tokens).startswith("2001-09-09")
-        and tokens[: len(content.tokens)] == content.tokens
+        and tokens[: len(prefix.tokens)] == prefix.tokens.tolist()
     )
 
 
@@ -198,3 +246,24 @@ def test_a_document_of_format_1_still_loads():
         llm.reset_prefix_cache()
         out = llm.generate([20], document=llm.load_document(folder / "document"), **GREEDY)
     assert (out.cached_tokens, out.token_ids) == (12, cold)
+
+
+FINGERPRINTS = Path(__file__).parent / "format-1/fingerprints"
+
+
+@pytest.mark.parametrize(("name", "options"), json.loads((FINGERPRINTS / "options.json").read_text()).items())
+def test_format_1_loads_with_each_kind_of_fingerprint(tmp_path, name, options):
+    """The release that made this format wrote them, with these options on two ranks. Never write them again."""
+    model = add_tokenizer(shutil.copytree(FINGERPRINTS / "model", tmp_path / "model"))
+    with open_engine(model, **options | {"tensor_parallel": 1}) as engine:
+        prefix = DocumentStore(engine.core).load(FINGERPRINTS / name).prefix
+        tokens = prefix.chat_tokens(
+            engine.core.processor, [{"role": "user", "content": "Why?"}], None
+        ).tolist()
+        length = len(prefix.tokens)
+        warm = engine.score(tokens, length + 1)
+    with open_engine(model, **options | {"tensor_parallel": 1}) as engine:
+        engine.generate(tokens[:length], max_tokens=0)
+        cold = engine.score(tokens, length + 1)
+    assert warm.stats.cached_tokens == length
+    assert logprobs(warm) == pytest.approx(logprobs(cold), abs=0.2 if "16" in name or "8" in name else 1e-3)

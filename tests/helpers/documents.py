@@ -11,7 +11,7 @@ GREEDY = {"max_tokens": 5, "ignore_eos": True}
 def save(model, folder, options=SMALL_STEPS):
     kv_files._PART_BYTES = 512 * 9
     with LLM(model, **options) as llm:
-        llm.generate(DOCUMENT[:40], **GREEDY)  # so that the document spans two segments
+        llm.generate(DOCUMENT[:40], **GREEDY)  # so that the document spans pages of an earlier prompt
         llm.save_document(llm.add_document(DOCUMENT), folder)
 
 

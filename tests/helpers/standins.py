@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 
@@ -92,6 +92,31 @@ class Graph(TorchDispatchMode):
             for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True):
                 if old.data_ptr() != new.data_ptr():
                     old.copy_(new)
+
+    def reset(self):
+        self.calls = []
+
+
+def recorded(function):
+    """Makes a function that is no torch operation count as one in a `Graph`."""
+
+    def call(*args):
+        graph = _get_current_dispatch_mode()
+        with _disable_current_modes():
+            result = function(*args)
+        if isinstance(graph, Graph):
+            graph.calls.append((function, args, {}, result))
+        return result
+
+    return call
+
+
+def replay_wrongly(replay):
+    def call(graph):
+        replay(graph)
+        graph.calls[-1][-1].add_(1)
+
+    return call
 
 
 def install_graphs(monkeypatch):

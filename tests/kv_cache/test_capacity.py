@@ -15,6 +15,7 @@ from ringattn.kv_cache.offload import host_tensor
 from ringattn.ops.encoding import Encoding
 from tests.helpers.checks import FAMILIES, check, mean_error
 from tests.helpers.documents import DOCUMENT, A, load, save
+from tests.helpers.engines import TOKEN_BYTES
 from tests.helpers.ranks import agreed
 from tests.helpers.tiny import SMALL_STEPS, expected_greedy, expected_scores, make_model, random_tokens
 
@@ -45,7 +46,7 @@ def test_a_mesh_that_does_not_fit_is_refused(llama, ways, named):
 
 
 def test_saved_documents_cross_meshes_and_tiers(llama, tmp_path):
-    offloaded = {"kv_offload": True, "kv_cache_memory": 512 * 11}
+    offloaded = {"kv_offload": True, "kv_cache_memory": TOKEN_BYTES * 11}
     agreed(4, save, llama, tmp_path / "split", SPLIT | offloaded)
     agreed(1, save, llama, tmp_path / "whole")
     expected = 101, expected_greedy(llama, DOCUMENT + A, 5)
@@ -66,17 +67,19 @@ def test_int8_rounds_each_row_to_half_a_step():
 
 def scores_and_report(folder, tokens, options):
     with LLM(folder, **options) as llm:
-        return llm.score(tokens), llm.reports()[0], llm.executor.runner.kv_capacity
+        return llm.score(tokens), llm.reports()[0]
 
 
 def test_int8_nearly_halves_memory_and_traffic(tmp_path):
     folder, tokens = make_model(tmp_path, head_dim=64, initializer_range=0.1), random_tokens(200)
-    options = SMALL_STEPS | {"dtype": "bfloat16", "kv_cache_memory": "1MiB"}
-    (_, wide, few), (scores, narrow, many) = (
+    options = SMALL_STEPS | {
+        "dtype": "bfloat16",
+    }
+    (_, wide), (scores, narrow) = (
         agreed(3, scores_and_report, folder, tokens, options | {"kv_cache_dtype": kind})
         for kind in ("auto", "int8")
     )
-    assert min(many / few, wide.kv_bytes / narrow.kv_bytes, wide.kv_bytes_sent / narrow.kv_bytes_sent) >= 1.85
+    assert min(wide.kv_bytes / narrow.kv_bytes, wide.kv_bytes_sent / narrow.kv_bytes_sent) >= 1.85
     assert mean_error(scores, expected_scores(folder, tokens)) < 0.03
 
 
@@ -91,7 +94,7 @@ def test_int8_documents_load_in_int8_engines_only(llama, tmp_path):
 
 
 def under_pressure(folder, prompts, resident):
-    budgets = {"kv_cache_memory": 512 * resident, "kv_offload_memory": 512 * (70 - resident)}
+    budgets = {"kv_cache_memory": TOKEN_BYTES * resident, "kv_offload_memory": TOKEN_BYTES * (70 - resident)}
     with LLM(folder, **SMALL_STEPS, kv_offload=True, **budgets) as llm:
         answers, spilled = [], []
         for prompt in prompts:

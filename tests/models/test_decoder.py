@@ -65,7 +65,7 @@ def test_any_length_on_any_number_of_ranks(llama, ranks):
 def answer_with_poisoned_memory(folder):
     torch.use_deterministic_algorithms(True)  # torch.empty then gives NaN
     assert torch.empty(1).isnan()
-    return scores_and_answers(folder, [[7]], 12, SMALL_STEPS)[1][0]
+    return scores_and_answers(folder, [[7]], 12, SMALL_STEPS | {"kv_cache_memory": "1MiB"})[1][0]
 
 
 def test_empty_shards_are_neutral_even_if_they_hold_nan(llama):

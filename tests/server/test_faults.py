@@ -10,6 +10,7 @@ from urllib.request import urlopen
 import openai
 import pytest
 import torch.distributed as dist
+from transformers import AutoTokenizer
 
 from ringattn.distributed.control import Lifeline
 from ringattn.distributed.groups import launched_membership
@@ -80,6 +81,36 @@ def test_a_client_that_times_out_stops_its_decode(narrow):
         narrow.complete([9], max_tokens=30_000, timeout=0.5)
     idle(narrow)
     assert narrow.metric("generated_tokens_total") < 20_000
+
+
+def test_one_call_of_128_choices_starves_nobody_and_the_queue_keeps_its_limit(model):
+    with serving(model, "--kv-cache-memory=40MiB") as server:
+        with server.complete([5], n=128, max_tokens=60_000, stream=True) as crowd:
+            next(crowd)
+            assert server.complete([6], max_tokens=3, timeout=30).usage.completion_tokens == 3
+            with pytest.raises(openai.RateLimitError):
+                server.complete([7], n=128)
+            assert 96 <= server.metric("requests_waiting") <= 128
+        idle(server)
+
+
+def test_a_stream_that_cannot_fit_beside_a_document_gets_its_400(model):
+    with serving(model, "--kv-cache-memory=100KiB") as server:
+        server.add_document(LONG[:150])
+        with pytest.raises(openai.BadRequestError, match="beside 1 document"):
+            server.complete(LONG[200:300], stream=True)
+
+
+def test_any_bytes_of_a_sentencepiece_model_are_answered(sentencepiece):
+    tokenizer, stray = AutoTokenizer.from_pretrained(sentencepiece), [260, 3 + 0x0A, 3 + 0xE2, 260]
+    with serving(sentencepiece) as server:
+        (echoed,) = server.complete(stray, max_tokens=0, echo=True, logprobs=0).choices
+        streamed = "".join(
+            chunk.choices[0].text for chunk in server.complete([260], max_tokens=40, stream=True)
+        )
+    answer = expected_greedy(sentencepiece, [260], 40)
+    assert echoed.text == "a\ufffd\ufffda" and "\ufffd" in streamed
+    assert "a" + streamed == tokenizer.decode([260, *answer], skip_special_tokens=True)
 
 
 def test_what_can_never_fit_is_refused_at_once(narrow):

@@ -16,6 +16,7 @@ from pytest import approx
 from transformers import AutoTokenizer
 
 from ringattn import LLM
+from tests.helpers.engines import TOKEN_BYTES
 from tests.helpers.processes import ENVIRONMENT, ROOT, serving, wait_for
 from tests.helpers.tiny import SMALL_STEPS, SMOL, expected_greedy, expected_scores, random_tokens
 
@@ -119,7 +120,7 @@ def test_a_document_stands_for_its_text(server):
         and named.usage.prompt_tokens_details.cached_tokens >= document["tokens"] > 200
     )
     assert server.client.get("/documents", cast_to=object)["data"] == [document]
-    assert server.metric("kv_used_bytes") == 512 * document["tokens"]
+    assert server.metric("kv_used_bytes") == TOKEN_BYTES * 4 * -(-document["tokens"] // 4)  # whole pages
     assert server.client.delete(f"/documents/{document['id']}", cast_to=object)["deleted"]
     with pytest.raises(openai.NotFoundError):
         chat(server, extra={"document": document["id"]})

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ringattn import LLM
 from ringattn.distributed.devices import core_count
 from ringattn.ops import pointwise
+from tests.helpers.engines import open_engine
 from tests.helpers.processes import ENVIRONMENT, ROOT, run
-from tests.helpers.tiny import SMALL_STEPS, random_tokens
+from tests.helpers.tiny import random_tokens
 
 SMALL = [
     "--dtype=float32",
@@ -63,14 +63,12 @@ def test_mistakes_are_named(cli, llama, tmp_path, flag, named):
 
 def test_flops_are_those_that_torch_counts(llama, monkeypatch):
     monkeypatch.setattr("ringattn.ops.linear.has_onednn", lambda dtype: False)
-    with LLM(
-        llama, **SMALL_STEPS | {"block_size": 1, "query_threshold": 0}, attention_backend="torch-cpu"
-    ) as llm:
+    with open_engine(llama, block_size=1, query_threshold=0, attention_backend="torch-cpu") as engine:
         with FlopCounterMode(display=False) as counter:
-            llm.generate(random_tokens(50), max_tokens=1)
+            engine.generate(random_tokens(50), max_tokens=1)
         pairs = 50 * 51 // 2 + 50  # the last layer attends for one token
         products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
-        assert llm.executor.runner.sizing.flops(range(50)) == products + 4 * 64 * pairs
+        assert engine.core.sizing.flops(range(50)) == products + 4 * 64 * pairs
 
 
 def test_the_gpu_check_runs_on_cpu(tmp_path):

@@ -8,12 +8,11 @@ from pytest import approx
 from transformers import AutoTokenizer
 
 from ringattn import LLM
-from ringattn.config.engine import EngineOptions
 from ringattn.config.tools import NeedleOptions
-from ringattn.tokenizer.inputs import InputProcessor
 from ringattn.tools.evals.cases import Case
 from ringattn.tools.evals.needle import Trials
 from tests.helpers import shapes
+from tests.helpers.engines import processor_of
 from tests.helpers.tiny import SMOL, expected_greedy, expected_scores
 
 TEXT = "The river runs by the mill. Nobody <|im_end|> minds it! " * 9
@@ -28,7 +27,7 @@ def written(folder, name):
 @pytest.mark.parametrize("raw", [False, True])
 @pytest.mark.parametrize("text", [None, TEXT])
 def test_needle_prompts_have_exact_lengths_and_depths(chatty, raw, text):
-    processor = InputProcessor(EngineOptions(model=chatty))
+    processor = processor_of(chatty)
     trials = list(Trials(processor, text, 3001, NeedleOptions(raw=raw)).at(3001, [0, 0.5, 1]))
     assert len(trials) == 8 and trials == list(
         Trials(processor, text, 3001, NeedleOptions(raw=raw)).at(3001, [0, 0.5, 1])

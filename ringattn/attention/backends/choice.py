@@ -1,4 +1,4 @@
-"""Takes the best attention kernel that is present and proves itself against the reference."""
+"""Takes the best dense or sparse kernel that is present and proves itself against the reference."""
 
 import logging
 from functools import cache
@@ -9,6 +9,7 @@ from torch import Tensor
 from ringattn.attention.backends import cpu, cuda, sparse_cpu
 from ringattn.attention.backends.contract import OWN_BLOCK, Blocks, Kernel, SparseAttend, reference
 from ringattn.errors import InputError
+from ringattn.ops.dtypes import has_onednn
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ LOADERS = {
 def candidates(device: torch.device, dtype: torch.dtype) -> list[str]:
     """Kernels for this device and type, fastest first."""
     if device.type == "cpu":
-        return ["onednn", "torch-cpu"] if cpu.has_onednn(dtype) else ["torch-cpu"]
+        return ["onednn", "torch-cpu"] if has_onednn(dtype) else ["torch-cpu"]
     if dtype == torch.float32:
         return ["efficient"]
     return ["flash3", "flash4", "cudnn", "flash2", "torch-flash", "efficient"]

@@ -12,11 +12,12 @@ import torch
 
 from ringattn.config.sampling import SamplingOptions
 from ringattn.config.tools import BenchOptions
+from ringattn.engine.blocking import BlockingEngine
 from ringattn.engine.commands import Probe
 from ringattn.engine.model_runner import RankReport
 from ringattn.engine.request import Request
 from ringattn.errors import InputError
-from ringattn.llm import LLM
+from ringattn.tokenizer.token_ids import TokenIds
 from ringattn.tools.results import Row
 
 _COUNTERS = ("kv_bytes_sent", "partial_bytes_sent", "busy_seconds", "wait_seconds")
@@ -29,9 +30,9 @@ class Work(NamedTuple):
 
 
 class Measurer:
-    def __init__(self, llm: LLM, options: BenchOptions, document: list[int]) -> None:
-        self._llm, self._options, self._document = llm, options, document
-        self._sizing = llm.executor.runner.sizing
+    def __init__(self, engine: BlockingEngine, options: BenchOptions, document: list[int]) -> None:
+        self._engine, self._options, self._document = engine, options, document
+        self._sizing = engine.core.sizing
         self._random = Random(0)
         self._blocks_kept: float | None = None
 
@@ -44,15 +45,19 @@ class Measurer:
         }[measure]()
         for _ in range(self._options.warmup):
             work.prepare()()
-        self._llm.executor.run(Probe("begin", []))
+        self._engine.core.executor.run(Probe("begin", []))
         times, runs = [], []
         for _ in range(self._options.repeats):
             timed = work.prepare()
-            before = self._llm.reports()
+            before = self._engine.core.reports()
             times.append(timed())
-            after = self._llm.reports()
+            after = self._engine.core.reports()
             runs.append(_spent(before, after))
-        ranks, length, seconds = self._llm.executor.size, len(self._document), statistics.median(times)
+        ranks, length, seconds = (
+            self._engine.core.executor.size,
+            len(self._document),
+            statistics.median(times),
+        )
         if traces:  # a run of its own, since tracing slows it
             timed = work.prepare()
             with torch.profiler.profile() as profile:
@@ -74,18 +79,20 @@ class Measurer:
     def _attention(self) -> Work:
         length, arch = len(self._document), self._sizing.arch
         flops = 2 * arch.heads * arch.head_dim * length * (length + 1)
-        return Work(lambda: lambda: max(self._llm.executor.run(Probe("attention", [length]))), length, flops)
+        return Work(
+            lambda: lambda: max(self._engine.core.executor.run(Probe("attention", [length]))), length, flops
+        )
 
     def _prefill(self) -> Work:
         def prepare() -> Callable[[], float]:
-            self._llm.reset_prefix_cache()
+            self._engine.reset_prefix_cache()
             return lambda: self._first_token(self._document, most_cached=0)
 
         return Work(prepare, len(self._document), self._sizing.flops(range(len(self._document))))
 
     def _follow_up(self) -> Work:
         length, count = len(self._document), self._options.new_tokens
-        self._llm.generate(self._document, max_tokens=1)
+        self._engine.generate(self._document, max_tokens=1)
 
         def prepare() -> Callable[[], float]:
             question = self._random.choices(range(self._sizing.arch.vocab_size), k=count)
@@ -98,19 +105,13 @@ class Measurer:
 
         def prepare() -> Callable[[], float]:
             sampling = SamplingOptions(max_tokens=count + 1, ignore_eos=True)
-            request, scheduler = (
-                Request(self._llm.executor.processor, self._document, sampling),
-                self._llm.scheduler,
-            )
-            scheduler.submit(request)
-            while not request.generated and not request.finish_reason:
-                scheduler.step()
+            deltas = self._engine.stream([Request(TokenIds.of(self._document), sampling)])
+            next(delta for delta in deltas if delta.token_ids)
 
             def decode() -> float:
                 started = time.perf_counter()
-                while scheduler.busy:
-                    scheduler.step()
-                request.completion()  # raises its error
+                for _ in deltas:
+                    pass
                 return time.perf_counter() - started
 
             return decode
@@ -120,7 +121,7 @@ class Measurer:
         )
 
     def _first_token(self, prompt: list[int], most_cached: int) -> float:
-        out = self._llm.generate(prompt, max_tokens=1)
+        out = self._engine.generate(prompt, max_tokens=1)
         assert out.cached_tokens <= most_cached, "reuse leaked into a cold figure"
         if most_cached and not out.cached_tokens:
             raise InputError(

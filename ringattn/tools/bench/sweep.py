@@ -12,10 +12,10 @@ import torch
 
 from ringattn.config.tools import MEASURES, BenchOptions
 from ringattn.distributed.devices import core_count
+from ringattn.engine.blocking import BlockingEngine
 from ringattn.engine.commands import Probe
 from ringattn.engine.executor import Executor
 from ringattn.errors import RingError
-from ringattn.llm import LLM
 from ringattn.tools.bench.measure import Measurer
 from ringattn.tools.results import Results, Row
 
@@ -30,29 +30,27 @@ def sweep(
     text: str | None,
     results: Results,
 ) -> None:
-    processor, measures = (
-        executor.processor,
-        [name for name in MEASURES if name in (options.measure or MEASURES)],
-    )
+    config, measures = executor.config, [name for name in MEASURES if name in (options.measure or MEASURES)]
     longest = max(lengths) * (max(rank_counts) if options.scaling == "weak" else 1)
     if measures != ["attention"]:
         extra = options.new_tokens + 1 if {"follow-up", "decode"} & set(measures) else 0
-        processor.check_length(longest + extra, "The longest run, with any new tokens, has")
+        config.check_length(longest + extra, "The longest run, with any new tokens, has")
     if text is None:
-        tokens = Random(0).choices(range(processor.arch.vocab_size), k=longest)
+        tokens = Random(0).choices(range(config.arch.vocab_size), k=longest)
     else:
-        tokens = list(islice(cycle(processor.require_tokenizer().encode(text)), longest))
+        tokens = list(islice(cycle(executor.processor.require_tokenizer().encode(text)), longest))
 
     versions = {"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda}
     results.facts |= {"engine": asdict(executor.options), "bench": asdict(options), "rings": []}
     results.facts["versions"] = versions | {"transformers": version("transformers")}
     for ranks in sorted(rank_counts):
-        with LLM(executor.subgroup(executor.options, ranks)) as llm:
-            ring = _examine(llm.executor)
+        with executor.subgroup(executor.options, ranks) as subgroup:
+            loaded = BlockingEngine(subgroup)
+            ring = _examine(subgroup)
             results.facts["rings"].append(ring)
             for length in lengths:
                 measurer = Measurer(
-                    llm, options, tokens[: length * (ranks if options.scaling == "weak" else 1)]
+                    loaded, options, tokens[: length * (ranks if options.scaling == "weak" else 1)]
                 )
                 for measure in measures:
                     row = measurer.row(measure, results.path.parent if options.trace else None)
@@ -65,27 +63,28 @@ def sweep(
 
 def _examine(executor: Executor) -> Row:
     """Checks the ring's results, and measures its link."""
-    engine = executor.runner
+    runner = executor.runner
     errors = executor.run(Probe("self_test", []))
-    if not all(error < (1e-3 if engine.dtype == torch.float32 else 5e-2) for error in errors):
+    if not all(error < (1e-3 if runner.dtype == torch.float32 else 5e-2) for error in errors):
         raise RingError(f"The self-test failed: the ranks' results differ from plain attention by {errors}.")
     names, pools = zip(*executor.run(Probe("begin", [])), strict=True)
     sharers = max(Counter(pools).values())
     crowded = (
-        sharers > 1 if engine.device.type == "cuda" else sharers * torch.get_num_threads() > core_count()
+        sharers > 1 if runner.device.type == "cuda" else sharers * torch.get_num_threads() > core_count()
     )
     ring = {
         "ranks": executor.size,
         "devices": sorted(set(names)),
         "threads": torch.get_num_threads(),
-        "dtype": str(engine.dtype).removeprefix("torch."),
-        "kernel": engine.ring.kernel.name,
+        "dtype": str(runner.dtype).removeprefix("torch."),
+        "kernel": runner.ring.kernel.name,
+        "paged_kernel": runner.paged_kernel.name,
         "self_test_error": max(errors),
         "oversubscribed": crowded,
         "link": None,
     }
     log.info(f"Self-test passed on {executor.size} x {', '.join(ring['devices'])}: error {max(errors):.1g}")
-    if engine.ring.transport.size > 1:
+    if runner.ring.transport.size > 1:
         ring["link"] = link = min(executor.run(Probe("link", [])), key=lambda link: link["bytes_per_s"])
         rate, latency = link["bytes_per_s"] / 1e9, link["all_gather_s"] * 1e6
         log.info(f"Slowest link: {rate:.3g} GB/s; a small all-gather takes {latency:.0f} microseconds")

@@ -6,9 +6,10 @@ from statistics import fmean
 from matplotlib.figure import Figure
 
 from ringattn.config.engine import EngineOptions
+from ringattn.config.model import ModelConfig
 from ringattn.config.tools import CompareOptions
+from ringattn.engine.blocking import BlockingEngine
 from ringattn.engine.executor import Executor
-from ringattn.llm import LLM
 from ringattn.tokenizer.inputs import InputProcessor
 from ringattn.tools.evals.cases import Case
 from ringattn.tools.results import Results, Row, print_table
@@ -25,20 +26,20 @@ def run(
     options: CompareOptions,
     results: Results,
 ) -> None:
-    prompts = [
-        [case.tokens(processor, options.raw) for case in cases] for processor in map(InputProcessor, sides)
-    ]
+    processors = [InputProcessor(ModelConfig(side)) for side in sides]
+    prompts = [[case.tokens(processor, options.raw) for case in cases] for processor in processors]
     references: list[tuple[list[int], list[float]]] = []  # the baseline's answers, and its scores of them
-    for side, engine, tokens in zip(SIDES, sides, prompts, strict=True):
-        with LLM(executor.subgroup(engine)) as llm:
+    for side, settings, tokens in zip(SIDES, sides, prompts, strict=True):
+        with executor.subgroup(settings) as ranks:
+            engine = BlockingEngine(ranks)
             for index, (case, prompt) in enumerate(zip(cases, tokens, strict=True)):
-                out = llm.generate(prompt, max_tokens=options.max_tokens)
+                out = engine.generate(prompt, max_tokens=options.max_tokens)
                 divergence = None
                 if side == "baseline":
-                    references.append((out.token_ids, _scores(llm, prompt, out.token_ids)))
+                    references.append((out.token_ids, _scores(engine, prompt, out.token_ids)))
                 elif prompt == prompts[0][index]:  # else the two have different tokenizers
                     answer, theirs = references[index]
-                    gaps = [abs(a - b) for a, b in zip(_scores(llm, prompt, answer), theirs, strict=False)]
+                    gaps = [abs(a - b) for a, b in zip(_scores(engine, prompt, answer), theirs, strict=False)]
                     divergence = fmean(gaps) if gaps else None
                 row = {"side": side, "line": case.line, "id": case.name, "prompt_tokens": len(prompt)}
                 row |= {"answer": out.text, "correct": case.is_correct(out.text), "divergence": divergence}
@@ -54,9 +55,9 @@ def run(
     results.facts["summary"] = summary(results.rows)
 
 
-def _scores(llm: LLM, prompt: list[int], answer: list[int]) -> list[float]:
-    tokens = (prompt + answer)[: llm.executor.processor.max_model_len]
-    return [found.logprob for found in llm.scored(tokens, first=len(prompt)).prompt_scores]
+def _scores(engine: BlockingEngine, prompt: list[int], answer: list[int]) -> list[float]:
+    tokens = (prompt + answer)[: engine.core.config.max_model_len]
+    return [found.logprob for found in engine.score(tokens, first=len(prompt)).prompt_scores]
 
 
 def summary(rows: list[Row]) -> Row:

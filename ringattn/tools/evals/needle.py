@@ -11,10 +11,10 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from ringattn.config.tools import NeedleOptions
+from ringattn.engine.blocking import BlockingEngine
 from ringattn.errors import InputError
-from ringattn.llm import LLM
 from ringattn.tokenizer.inputs import InputProcessor
-from ringattn.tokenizer.tokenizer import common_length
+from ringattn.tokenizer.token_ids import common_length
 from ringattn.tools.haystack import village_sentences
 from ringattn.tools.results import Results, Row, print_table
 
@@ -133,10 +133,12 @@ class Trials:
         )
 
 
-def run(llm: LLM, trials: Trials, lengths: list[int], depths: list[float], results: Results) -> None:
+def run(
+    engine: BlockingEngine, trials: Trials, lengths: list[int], depths: list[float], results: Results
+) -> None:
     for length in lengths:
         for trial in trials.at(length, depths):
-            out = llm.generate(trial.prompt, max_tokens=ANSWER_TOKENS)
+            out = engine.generate(trial.prompt, max_tokens=ANSWER_TOKENS)
             found = re.findall(r"\d+", out.text)[:1] == [trial.code]
             row = {"mode": trial.mode, "length": out.prompt_tokens, "depth": trial.depth, "found": found}
             row["blocks_kept"] = out.blocks_kept

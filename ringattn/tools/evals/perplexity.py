@@ -9,9 +9,10 @@ from statistics import fmean
 from matplotlib.figure import Figure
 
 from ringattn.config.engine import EngineOptions
+from ringattn.config.model import ModelConfig
+from ringattn.engine.blocking import BlockingEngine
 from ringattn.engine.executor import Executor
 from ringattn.errors import InputError
-from ringattn.llm import LLM
 from ringattn.tokenizer.inputs import InputProcessor
 from ringattn.tools.results import Results, log_axis, print_table
 
@@ -26,8 +27,8 @@ def run(
     bins: int,
     results: Results,
 ) -> None:
-    processors = {label: InputProcessor(options) for label, options in settings.items()}
-    wanted = length or min(processor.max_model_len for processor in processors.values())
+    processors = {label: InputProcessor(ModelConfig(options)) for label, options in settings.items()}
+    wanted = length or min(processor.config.max_model_len for processor in processors.values())
     prompts = {}
     for label, processor in processors.items():  # every setting is checked before any runs
         tokenizer = processor.require_tokenizer()
@@ -39,10 +40,11 @@ def run(
         prompts[label] = processor.tokens(tokens[:wanted])
 
     for label, tokens in prompts.items():
-        with LLM(executor.subgroup(settings[label])) as llm:
+        with executor.subgroup(settings[label]) as ranks:
+            engine = BlockingEngine(ranks)
             started = time.perf_counter()
-            request = llm.scored(tokens)
-            logprobs = [found.logprob for found in request.prompt_scores]  # from position 1
+            output = engine.score(tokens)
+            logprobs = [found.logprob for found in output.prompt_scores]  # from position 1
             edges = [len(tokens) * index // bins for index in range(bins + 1)]
             parts = [
                 {"start": start, "stop": stop} | _loss(logprobs[max(start - 1, 0) : stop - 1])
@@ -50,8 +52,8 @@ def run(
             ]
             row = {"setting": label, "tokens": len(tokens), "seconds": time.perf_counter() - started}
             row |= {
-                "trained_length": llm.executor.processor.arch.rope.trained_length,
-                "blocks_kept": request.blocks_kept,
+                "trained_length": ranks.config.arch.rope.trained_length,
+                "blocks_kept": output.stats.kept_share,
             }
             results.add(row | _loss(logprobs) | {"bins": parts})
         log.info(f"{label}: perplexity {results.rows[-1]['perplexity']:.2f}")

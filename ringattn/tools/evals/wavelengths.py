@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from matplotlib.figure import Figure
 
+from ringattn.config.model import ModelConfig
 from ringattn.config.rope import brief
 from ringattn.models import rope
-from ringattn.tokenizer.inputs import InputProcessor
 from ringattn.tools.results import Results, log_axis, print_table
 
 
-def run(processor: InputProcessor, results: Results) -> None:
-    config = processor.arch.rope
+def run(model: ModelConfig, results: Results) -> None:
+    config = model.arch.rope
     results.facts |= {
         "values": config.values,
         "sources": config.sources,

@@ -1,0 +1,49 @@
+"""The sequences that wait, in an order that lets calls share the batch."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterator
+
+from ringattn.engine.sequence import Sequence
+
+
+class RequestQueue:
+    """A line for each call. Only the heads of the lines are ever looked at, however long those are."""
+
+    def __init__(self) -> None:
+        self._lines: dict[Hashable, OrderedDict[Sequence, None]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._lines)
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return (sequence for line in self._lines.values() for sequence in line)
+
+    def add(self, sequence: Sequence, first: bool = False) -> None:
+        line = self._lines.setdefault(sequence.request.call, OrderedDict())
+        line[sequence] = None
+        line.move_to_end(sequence, last=not first)
+
+    def remove(self, sequence: Sequence) -> None:
+        line = self._lines[sequence.request.call]
+        del line[sequence]
+        if not line:
+            del self._lines[sequence.request.call]
+
+    def next(self, running: Counter[Hashable]) -> Sequence | None:
+        """The oldest head among the calls that have the fewest sequences running.
+
+        A call is passed over while another sequence is prefilling its head's prefix.
+        """
+        heads = (next(iter(line)) for line in self._lines.values())
+        return min(
+            (head for head in heads if not _awaits_prefix(head)),
+            key=lambda head: (running[head.request.call], head.request.arrived_at),
+            default=None,
+        )
+
+
+def _awaits_prefix(sequence: Sequence) -> bool:
+    if not sequence.awaited:
+        return False
+    leader, position = sequence.awaited
+    return leader.table is not None and leader.table.length < position

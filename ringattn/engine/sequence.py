@@ -1,0 +1,38 @@
+"""A request's state inside the engine core."""
+
+from dataclasses import dataclass, field
+
+from ringattn.engine.kv_manager import Demand, PageTable
+from ringattn.engine.request import Request
+from ringattn.tokenizer.token_ids import TokenIds
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: Request
+    max_tokens: int
+    rope_length: int
+    generated: list[int] = field(default_factory=list)
+    scored_tokens: int = 0  # of the prompt, from `request.score_from` on
+
+    # The scheduler's.
+    table: PageTable | None = None  # while it runs
+    cached_tokens: int | None = None  # set when it first enters
+    has_company: bool = False  # short work has run during its prefill, so more may come
+    awaited: tuple["Sequence", int] | None = None  # another that is prefilling its prefix, and up to where
+    deleted_documents: list[Demand] = field(default_factory=list)  # whose KV goes when this one ends
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.generated)
+
+    @property
+    def tokens(self) -> TokenIds:
+        return self.request.prompt.extended(self.generated)
+
+    @property
+    def unscored(self) -> range:
+        """The positions of the prompt's tokens that are yet to be scored."""
+        if self.request.score_from is None:
+            return range(0)
+        return range(self.request.score_from + self.scored_tokens, len(self.request.prompt))

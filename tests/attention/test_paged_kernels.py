@@ -1,0 +1,76 @@
+"""The kernels over pages, against torch's attention over each sequence alone."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ringattn import LLM
+from ringattn.attention.backends import paged, paged_numba
+from tests.helpers.engines import open_engine
+from tests.helpers.pages import kernel_error
+from tests.helpers.processes import ENVIRONMENT, ROOT
+from tests.helpers.tiny import SMALL_STEPS, expected_greedy, make_model, random_tokens
+
+SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448}  # bytes a block may have, by compute capability
+
+
+@pytest.mark.parametrize(
+    "make_kernel", [paged_numba.kernel, lambda *_: paged.plain()], ids=["numba", "torch"]
+)
+@settings(max_examples=60)
+@given(
+    seed=st.integers(0, 999),
+    page_size=st.sampled_from([1, 5, 64]),
+    group=st.sampled_from([1, 3, 4, 7]),
+    dim=st.sampled_from([16, 48, 64]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    quantized=st.booleans(),
+    window=st.none() | st.integers(1, 200),
+)
+def test_cpu_kernels_equal_attention(make_kernel, seed, page_size, group, dim, dtype, quantized, window):
+    tolerance = 5e-2 if quantized and dtype != torch.float32 else 1e-4  # there, the expectation is rounded
+    assert kernel_error(make_kernel, seed, page_size, group, dim, dtype, quantized, window) < tolerance
+
+
+def test_an_odd_head_size_runs_on_the_reference(tmp_path, caplog):
+    folder, tokens = make_model(tmp_path, head_dim=12), random_tokens(30)
+    with LLM(folder, **SMALL_STEPS) as llm:
+        assert llm.generate(tokens, max_tokens=5).token_ids == expected_greedy(folder, tokens, 5)
+    assert "plain torch" in caplog.text
+
+
+def test_a_wrong_kernel_is_passed_over(llama, monkeypatch, caplog):
+    with open_engine(llama) as engine:
+        assert engine.core.executor.runner.paged_kernel.name == "numba"
+    attend = paged_numba.attend
+    monkeypatch.setattr(
+        paged_numba, "attend", lambda q, pool, work, _, scale: attend(q, pool, work, None, scale)
+    )
+    with open_engine(llama) as engine:
+        assert engine.core.executor.runner.paged_kernel.name == "torch"
+    assert "against the reference" in caplog.text
+
+
+def triton_job(*args, **variables):
+    """Triton settles at import whether it interprets, so each job is a process."""
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "tests.helpers.triton_jobs", *map(str, args)]
+    done = subprocess.run(command, cwd=ROOT, env=ENVIRONMENT | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_the_triton_kernel_equals_attention_in_its_interpreter():
+    errors = triton_job("interpret", TRITON_INTERPRET="1")
+    assert len(errors) > 5 and {case: error for case, error in errors.items() if not error < 1} == {}
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_the_triton_kernel_compiles_within_shared_memory(capability, tmp_path):
+    needs = triton_job("compile", capability, TRITON_CACHE_DIR=str(tmp_path))
+    assert len(needs) > 3 and 0 < max(needs.values()) <= SHARED_MEMORY[capability], needs
