@@ -108,7 +108,7 @@ def _on_all_ranks(control: Control, work: Callable[..., None], *arguments: objec
     failure = None
     try:
         work(*arguments)
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, ArithmeticError) as error:
         failure = str(error)
     failures = [message for message in control.all_gather(failure) if message is not None]
     if failures:

@@ -25,7 +25,8 @@ class Demand(NamedTuple):
         """Exact KV serves anywhere. What should be exact cannot use sparse KV."""
         limits = {Kind(self.rope_length, Fidelity.EXACT): stop}
         if self.prefill.sparse:
-            limits[Kind(self.rope_length, self.fidelity)] = min(stop, self.prefill.sparse.stop)
+            for fidelity in (Fidelity.SPARSE, self.fidelity):
+                limits[Kind(self.rope_length, fidelity)] = min(stop, self.prefill.sparse.stop)
         return limits
 
 

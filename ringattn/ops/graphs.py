@@ -20,7 +20,10 @@ class Graph:
     def check(self) -> None:
         """Apart from the capture, since a replay waits for every rank, and one may have failed to capture."""
         expected, self._expected = self._expected, None
-        torch.testing.assert_close(self.replay(), expected, atol=0.05, rtol=0.05)
+        assert expected is not None, "a graph is checked once"
+        error = float(((self.replay() - expected).abs() / (1 + expected.abs())).max())
+        if not error < 0.05:
+            raise ArithmeticError(f"a replay differs from its function by {error:.2g}")
 
     def replay(self) -> Tensor:
         """The result lasts until any graph of this memory is replayed."""

@@ -43,7 +43,7 @@ def merge(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> Non
 def merge_ranks(partials: Tensor) -> Tensor:
     """[ranks, tokens, heads, dim + 1], each output followed by its lse, into [tokens, heads, dim].
 
-    A rank that saw no key gives 0 and -inf. Some rank always saw one: the query's own.
+    A rank that saw no key gives 0, and an lse so low that it has no weight.
     """
     return (partials[..., :-1] * partials[..., -1:].softmax(0)).sum(0)
 
@@ -70,11 +70,11 @@ class Pointwise:
     dequantize: Callable[..., Tensor] = dequantize
 
 
-def compile_pointwise(backend: Any = "inductor") -> Pointwise:
+def compile_pointwise(**settings: Any) -> Pointwise:
     def compiled(step: Callable[..., Any]) -> Callable[..., Any]:
         # A length never seen before must not compile again. So shapes are dynamic, and views are
         # detached, or the compiler would also depend on the shape of what they are views of.
-        function = torch.compile(step, dynamic=True, backend=backend)
+        function = torch.compile(step, dynamic=True, **settings)
         return lambda *arguments: function(*(x.detach() if isinstance(x, Tensor) else x for x in arguments))
 
     return Pointwise(*map(compiled, vars(Pointwise()).values()))
@@ -85,7 +85,7 @@ def pointwise_for(device: torch.device) -> Pointwise:
     if device.type != "cuda":
         return Pointwise()
     try:
-        compiled = compile_pointwise()
+        compiled = compile_pointwise(options={"online_softmax": False})  # it warns of a softmax over few ranks
         probe = torch.linspace(-3, 3, 5 * 16, device=device).view(5, 16)
         torch.testing.assert_close(compiled.swiglu(probe), swiglu(probe), atol=1e-4, rtol=1e-4)
     except Exception as error:  # most often a host without the C compiler that Triton needs
