@@ -72,7 +72,7 @@ def ring_attention(
 
     plan = plan_whole(layout, transport.rank, _PARCEL, causal, window)
     kernel = choose_kernel(backend, q.device, q.dtype, q.shape[2], k.shape[2], q.shape[3])
-    ring = Ring(transport, kernel, pointwise_for(q.device), Encoding(q.dtype))
+    ring = Ring(transport, kernel, pointwise_for(q.device, q.dtype), Encoding(q.dtype))
     out = ring.attend(queries, plan, fetch_from(kv), scale or q.shape[3] ** -0.5)
     return out.unflatten(1, (q.shape[0], q.shape[2])).transpose(0, 1)
 

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from ringattn.config.options import format_size
 from ringattn.engine.commands import Report
 from ringattn.engine.executor import Executor
@@ -164,7 +166,8 @@ class EngineCore:
         output = self.executor.run(schedule.batch)
         rows = [self._open[each.sequence.request].sampler_row for each in schedule.advances if each.samples]
         try:
-            sampling = Sampling(output.logits, rows) if rows else None
+            with torch.inference_mode():  # as the logits were made, so that processors may change them
+                sampling = Sampling(output.logits, rows) if rows else None
         except Exception as error:  # such as no memory for the sort; the ranks are in order all the same
             self.executor.end_step()
             return _Executed(output, [error] * len(rows))

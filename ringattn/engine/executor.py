@@ -206,7 +206,7 @@ class Executor:
             raise
 
     def _execute(self, command: Command) -> Any:
-        with torch.no_grad():
+        with torch.inference_mode():
             match command:
                 case Load(options):
                     return self._load(options)

@@ -152,7 +152,7 @@ class ModelRunner:
         )
         opener = random_weights if options.load_format == "dummy" else self._loader.open_weights
         weights = Weights(arch, opener(tensor_shapes(arch), self.device), self.dtype, group.rank, group.size)
-        pointwise, block_size = pointwise_for(self.device), self.sizing.chunking.block_size
+        pointwise, block_size = pointwise_for(self.device, self.dtype), self.sizing.chunking.block_size
         encoding = Encoding(self.dtype, self.sizing.quantized, pointwise)
 
         shape = local.heads, local.kv_heads, local.head_dim

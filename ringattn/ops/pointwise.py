@@ -1,4 +1,4 @@
-"""The steps between matrix products, each defined once: eager on CPU, compiled into one kernel on CUDA."""
+"""The steps between matrix products, in torch. On CUDA each is compiled into one kernel."""
 
 import logging
 from collections.abc import Callable
@@ -81,9 +81,13 @@ def compile_pointwise(**settings: Any) -> Pointwise:
 
 
 @cache
-def pointwise_for(device: torch.device) -> Pointwise:
+def pointwise_for(device: torch.device, dtype: torch.dtype) -> Pointwise:
     if device.type != "cuda":
-        return Pointwise()
+        from ringattn.ops import pointwise_numba  # here, since a GPU's host need not have numba
+
+        if dtype not in pointwise_numba.DTYPES:
+            return Pointwise()
+        return Pointwise(add_norm=pointwise_numba.add_norm, rotate=pointwise_numba.rotate)
     try:
         compiled = compile_pointwise(options={"online_softmax": False})  # it warns of a softmax over few ranks
         probe = torch.linspace(-3, 3, 5 * 16, device=device).view(5, 16)

@@ -113,7 +113,7 @@ def test_merging_extreme_blocks_gives_the_dominant_one(order):
 def test_compiled_steps_do_not_compile_again_for_new_lengths(llama, monkeypatch):
     counter = CompileCounter()
     monkeypatch.setattr(
-        "ringattn.engine.model_runner.pointwise_for", lambda device: pointwise.compile_pointwise(backend=counter)
+        "ringattn.engine.model_runner.pointwise_for", lambda *_: pointwise.compile_pointwise(backend=counter)
     )
     with open_engine(llama) as engine:
         engine.warm_up()

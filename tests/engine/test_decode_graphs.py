@@ -8,6 +8,7 @@ import torch
 from ringattn.attention.backends import paged_choice
 from ringattn.attention.work_list import WorkList
 from ringattn.distributed.transport import Transport
+from ringattn.ops.pointwise import Pointwise
 from tests.helpers import standins
 from tests.helpers.engines import TOKEN_BYTES, logprobs, open_engine, request
 from tests.helpers.ranks import on_ranks
@@ -30,6 +31,7 @@ def run_with_graphs(folder, options, failing_rank=None):
             kernel, attend=lambda q, pool, work, *rest: attend(q, pool, *rest, *work), capturable=True
         )
 
+    patch.setattr("ringattn.engine.model_runner.pointwise_for", lambda *_: Pointwise())
     patch.setattr(paged_choice, "_load", capturable)
     for name in ("all_gather", "all_reduce"):
         patch.setattr(Transport, name, standins.recorded(getattr(Transport, name)))

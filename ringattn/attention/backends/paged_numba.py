@@ -5,6 +5,7 @@ as a *quad*: scores, then a running softmax in base 2, then the weighted values.
 """
 
 import math
+import threading
 from typing import Any, NamedTuple
 
 import numba
@@ -37,6 +38,7 @@ _QUERY_HEADS = 64  # of a task; their queries and outputs stay in the core's nea
 _ITEMS_A_THREAD = 4
 _NO_WINDOW = 2**30
 _CACHE_LINE = 64
+_ONE_AT_A_TIME = threading.Lock()  # without OpenMP, numba ends a process in which two threads enter its pool
 _VIEWS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}  # see `load`
 
 
@@ -66,12 +68,14 @@ def kernel(heads: int, kv_heads: int, dim: int) -> PagedKernel:
 
 def attend(q: Tensor, pool: Tensor, work: WorkList[Tensor], window: int | None, scale: float) -> Tensor:
     threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    numba.set_num_threads(threads)
     data = pool.as_strided([pool.numel()], [1]).view(_VIEWS.get(pool.dtype, pool.dtype)).numpy()
     shape = (pool.shape[1], pool.shape[3], q.shape[2], *pool.stride()[:4])
-    queries = q.float().contiguous().numpy()
+    queries = np.ascontiguousarray(q.float().numpy())
     arrays = [tensor.numpy() for tensor in work]
-    return torch.from_numpy(_attend(queries, data, shape, *arrays, window or _NO_WINDOW, scale, threads))
+    with _ONE_AT_A_TIME:
+        if numba.get_num_threads() != threads:
+            numba.set_num_threads(threads)
+        return torch.from_numpy(_attend(queries, data, shape, *arrays, window or _NO_WINDOW, scale, threads))
 
 
 @njit(parallel=True, nogil=True, cache=True)
@@ -116,7 +120,6 @@ def _run_task(q, positions, pool, pages, page_starts, kv_head, window, scale, re
     for entry in range(len(pages)):
         keys = pages[entry] * pool.page_stride + kv_head * pool.head_stride
         values = keys + pool.value_offset
-        ahead = (pages[min(entry + 1, len(pages) - 1)] - pages[entry]) * pool.page_stride
         for quad in range(quads):
             newest = oldest = query_positions[4 * quad]
             for index in range(4 * quad + 1, 4 * quad + 4):
@@ -125,7 +128,7 @@ def _run_task(q, positions, pool, pages, page_starts, kv_head, window, scale, re
             tokens = min(pool.page_size, newest - start + 1)
             if tokens <= 0:
                 continue
-            _score(queries, 4 * quad * dim, pool, keys, tokens, scores, 0 if quad else ahead)
+            _score(queries, 4 * quad * dim, pool, keys, tokens, scores, quad == 0)
             if pool.data.itemsize == 1:
                 _apply_scales(scores, pool, keys, tokens)
             if start + tokens - 1 > oldest or start <= newest - window:
@@ -133,7 +136,7 @@ def _run_task(q, positions, pool, pages, page_starts, kv_head, window, scale, re
             _softmax(scores, tokens, maxima, sums, quad * LANES, decays)
             if pool.data.itemsize == 1:
                 _apply_scales(scores, pool, values, tokens)
-            _add_values(outputs, 4 * quad * dim, decays, scores, pool, values, tokens, 0 if quad else ahead)
+            _add_values(outputs, 4 * quad * dim, decays, scores, pool, values, tokens)
 
     for index in range(count):
         row, head = divmod(index, group)
@@ -178,15 +181,19 @@ def _accumulate(totals, four, x):
 
 
 @njit(inline="always")
-def _score(queries, first, pool, keys, tokens, scores, ahead):
-    """`scores`, [tokens, 4], from two keys at a time. It asks for the keys `ahead` meanwhile."""
+def _score(queries, first, pool, keys, tokens, scores, is_first):
+    """`scores`, [tokens, 4], from two keys at a time.
+
+    The first quad also asks for their values, which are read across rows, where no CPU foresees them.
+    """
     zero = full(0.0)
     for token in range(0, tokens, 2):
         key = keys + token * pool.token_stride
         next_key = key + pool.token_stride if token + 1 < tokens else key
-        if ahead:
-            for line in range(key, key + 2 * pool.dim, _CACHE_LINE // pool.data.itemsize):
-                prefetch(pool.data, line + ahead)
+        if is_first:
+            for channel in range(0, pool.dim, _CACHE_LINE // pool.data.itemsize):
+                prefetch(pool.data, key + pool.value_offset + channel)
+                prefetch(pool.data, next_key + pool.value_offset + channel)
         even = odd = (zero, zero, zero, zero)
         for channel in range(0, pool.dim, LANES):
             quad = _load_four(queries, first + channel, pool.dim)
@@ -232,16 +239,13 @@ def _softmax(scores, tokens, maxima, sums, first, decays):
 
 
 @njit(inline="always")
-def _add_values(outputs, first, decays, weights, pool, values, tokens, ahead):
+def _add_values(outputs, first, decays, weights, pool, values, tokens):
     """Adds the weighted values to a quad's outputs, two vectors of channels at a time."""
-    zero, line = full(0.0), values + ahead
+    zero = full(0.0)
     for left in range(0, pool.dim, 2 * LANES):
         right = min(left + LANES, pool.dim - LANES)  # an odd last vector is computed twice
         lefts = rights = (zero, zero, zero, zero)
         for token in range(tokens):
-            if ahead:
-                prefetch(pool.data, line)
-                line += 2 * LANES
             value, quad = values + token * pool.token_stride, _spread_four(weights, 4 * token)
             lefts = _accumulate(lefts, quad, load(pool.data, value + left))
             rights = _accumulate(rights, quad, load(pool.data, value + right))
