@@ -76,7 +76,10 @@ class Parts:
         q, kv = self.random(8 * self.k, 8 * self.k)
         kernel = choose_kernel("auto", self.device, q.dtype, 32, 8, 128)
         ring = Ring(
-            SimpleNamespace(size=8, pass_on=pass_on), kernel, pointwise_for(self.device, q.dtype), Encoding(q.dtype)
+            SimpleNamespace(size=8, pass_on=pass_on),
+            kernel,
+            pointwise_for(self.device, q.dtype),
+            Encoding(q.dtype),
         )
         plan = plan_whole(one_chunk(8 * len(q), 8), 3, 4 * len(q))
         taken = self.best_seconds(ring.attend, q, plan, fetch_from(kv), 128**-0.5)

@@ -30,7 +30,9 @@ class EngineOptions(Options):
         None, "Most tokens of prompt and answer together. Default: the model's valid length.", least=1
     )
     allow_extrapolation: bool = option(False, "Run past the valid length, where models fail silently.")
-    attention_backend: str = option("auto", "Force one attention kernel.", choices=("auto", *BACKENDS))
+    attention_backend: str = option(
+        "auto", "Force one attention kernel for prefill.", choices=("auto", *BACKENDS)
+    )
     chunk_size: int | None = option(
         None, "Tokens that each rank prefills in one step. Default: 8192 on CUDA, 2048 on CPU.", least=1
     )
@@ -40,10 +42,11 @@ class EngineOptions(Options):
         least=0,
     )
     block_size: int | None = option(
-        None, "Neighbouring tokens that always share a rank. Default: 64; 128 if sparse.", least=1
+        None, "Tokens of a page of KV, which always share a rank. Default: 64; 128 if sparse.", least=1
     )
     kv_cache_memory: str | int | None = option(
-        None, "KV budget of each rank, like 40GiB. Default: what the GPU has free; half of free RAM on CPU."
+        None,
+        "Size of each rank's KV pool, like 40GiB. Default: what the GPU has free; half of free RAM on CPU.",
     )
     kv_cache_dtype: str = option(
         "auto", "int8 is lossy, and nearly halves 16-bit KV.", choices=("auto", "int8")

@@ -14,7 +14,7 @@ class ServeOptions(Options):
     allow_unauthenticated: bool = option(False, "Serve other hosts without a key.")
     served_model_name: str | None = option(None, "The name that clients use. Default: that of --model.")
     document_dir: str | None = option(None, "Save documents in this folder, and load them at start.")
-    max_queue: int = option(128, "With this many requests waiting, others get 429.", least=1)
+    max_queue: int = option(128, "Most requests that may wait. A call that would pass it gets 429.", least=1)
     max_body_size: str = option("32MiB", "Larger requests get 413.")
     heartbeat_seconds: float = option(10.0, "A stream gets a comment this often.", above=0)
     drain_seconds: int = option(25, "How long open requests may go on after SIGTERM.", least=0)

@@ -45,7 +45,7 @@ class Mesh:
         )
 
     def connect(self, device: torch.device) -> None:
-        """NCCL connects, and takes its memory, at the first call of each kind. All ranks call this together."""
+        """NCCL connects, and takes its memory, at the first call of each kind. All ranks call this."""
         for elements in (1, 2**20):  # it has other protocols for small messages
             outgoing, incoming = torch.zeros(2, elements, device=device)
             for transport in (self.ring, self.tensor):

@@ -87,7 +87,7 @@ class DocumentPrefix:
         return replace(self, tokens=tokens, stand_in=ending[:stable] if ending_is_a_guide else [])
 
     def _render(self, text: str, tokenize: Callable[[str], list[int]]) -> TokenIds:
-        """`tokenize(text)`, with the document's own array as its head. If it can, it reads only the ending."""
+        """`tokenize(text)`, with the document's own array as its head. It reads only the ending if it can."""
         short = tokenize(text[-_ENDING:])
         if self.stand_in and short[: len(self.stand_in)] == self.stand_in:
             return TokenIds.of(self.tokens, short[len(self.stand_in) :])

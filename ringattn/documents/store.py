@@ -50,7 +50,7 @@ class Entry:
 
 
 class DocumentStore:
-    """Any thread may read it, `create` and `add`. The other methods use the core, so they run between steps."""
+    """Any thread may read it, `create` and `add`. The rest uses the core, so it runs between steps."""
 
     def __init__(self, core: EngineCore, folder: Path | None = None) -> None:
         """With a `folder`, each document is saved there under its id."""

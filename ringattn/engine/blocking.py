@@ -52,7 +52,7 @@ class BlockingEngine:
             return result
 
     def stream(self, requests: Sequence[Request]) -> Generator[Delta, None, None]:
-        """The requests' deltas as they come. A request's error is raised, and leaving early aborts them all."""
+        """Deltas as they come. A request's error is raised, and leaving early aborts them all."""
         inbox: deque[Delta] = deque()
         unfinished = set(requests)
         prefilled, done = dict.fromkeys(requests, 0), 0

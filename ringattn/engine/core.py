@@ -1,4 +1,4 @@
-"""The engine core, on rank 0. Every interface adds requests to it and calls `step`, from one thread at a time."""
+"""The engine core, on rank 0. Every interface adds requests and calls `step`, one thread at a time."""
 
 import time
 from collections.abc import Callable
@@ -119,7 +119,7 @@ class EngineCore:
         return self._pinned[request].pages
 
     def pin_from(self, request: Request, fill: Callable[[Pages, int], None]) -> None:
-        """Pins a prompt without running it. `fill` gets its page table, and writes the KV from a position on."""
+        """Pins a prompt without running it. `fill` gets its pages, and writes KV from a position on."""
         self.check_request(request)
         demand = self.scheduler.admission.demand(self._new_sequence(request))
         demand = demand._replace(reusable=len(demand.tokens))

@@ -134,7 +134,7 @@ class Executor:
             return None if isinstance(command, Reply) else self._execute(command)
 
     def end_step(self) -> None:
-        """On rank 0. It comes apart from `run`, so that the sampler's work is in the queue before the wait."""
+        """On rank 0. It stands apart from `run`, so that the sampler's work is queued before the wait."""
         with self._ending_on_failure():
             self.runner.end_step()
 

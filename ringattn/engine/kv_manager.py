@@ -144,7 +144,7 @@ class KVCacheManager:
             self.cache.discard(tokens, demand.limits(len(tokens)))
 
     def rebuild(self, keep: list[PageTable]) -> None:
-        """Forgets all but these pinned tables. It relies on nothing that an interrupted call may have left."""
+        """Forgets all but these pinned tables. It trusts nothing that an interrupted call has left."""
         self._pinned = {table: self._pinned[table] for table in keep if table in self._pinned}
         self._writers = []
         self.allocator = PageAllocator(self.allocator.ranks, self.allocator.pages_per_rank)
@@ -211,7 +211,7 @@ class KVCacheManager:
         self.cache.touch(table.node)
 
     def _insert(self, table: PageTable, tokens: TokenIds, stop: int) -> None:
-        """Gives the cache the pages up to `stop`. Where it has their KV already, the table takes its pages."""
+        """Gives the cache the pages up to `stop`. Where it has their KV already, the table shares that."""
         if not self.caching:
             return
         demand, sparse = table.demand, table.demand.prefill.sparse

@@ -19,6 +19,6 @@ class Score(NamedTuple):
 
 
 def score_table(logprobs: Tensor, tokens: Tensor, top: int) -> Tensor:
-    """For each row of `logprobs`: its token's, the `top` likeliest tokens, and theirs. One read takes it all."""
+    """For each row of `logprobs`: its token's, the `top` likeliest tokens, and theirs."""
     best, best_tokens = logprobs.topk(min(top, logprobs.shape[1]))
     return torch.cat((logprobs.gather(1, tokens[:, None]).double(), best_tokens.double(), best.double()), 1)

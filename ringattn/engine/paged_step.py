@@ -104,7 +104,7 @@ class PagedSteps:
 
 
 class _PagedAttention(NamedTuple):
-    """The decoder's `Attention`: one write and one kernel call a layer, and one more for each staged parcel."""
+    """The decoder's `Attention`: one write and one kernel call a layer, and a call for each staged parcel."""
 
     steps: PagedSteps
     writes: Writes

@@ -124,7 +124,7 @@ class Sizing:
 
     @property
     def _parcel_bytes(self) -> int:
-        """Two parcels are gathered from the pages, two more travel round a ring, and two come from the host."""
+        """Two parcels are gathered from pages, two more travel round a ring, and two come from the host."""
         parcels = 2 + (2 if self.ranks > 1 else 0) + (2 if self.options.kv_offload else 0)
         decoded = 2 * self.local.kv_heads * self.arch.head_dim * (4 + self.itemsize) if self.quantized else 0
         return self.parcel * (parcels * self.kv_row_bytes + decoded)

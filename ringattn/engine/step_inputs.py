@@ -44,7 +44,7 @@ class StepModel:
         return HostInputs(StepInputs(tokens, angles, write_pages, offsets, np.array(output_rows)), offloaded)
 
     def forward(self, inputs: StepInputs[Tensor], attention: Attention, read: bool) -> Tensor:
-        """The final hidden states at the output rows. Unless they are `read`, the last layer only stores KV."""
+        """Final hidden states at the output rows. Unless they are `read`, the last layer only stores KV."""
         angles = inputs.angles.view(torch.float32).view(len(inputs.tokens), -1)
         cos, sin = rope.tables(self.decoder.arch.rope, angles, self.pool.encoding.dtype)
         return self.decoder.forward(inputs.tokens, cos, sin, attention, inputs.output_rows if read else None)
@@ -55,7 +55,7 @@ def writes_of(inputs: StepInputs[Tensor], offloaded: list[tuple[slice, slice]]) 
 
 
 class OutputRows(NamedTuple):
-    """Which of this rank's tokens are read: first the last token of each append that samples, then the scored."""
+    """This rank's tokens that are read: the last of each append that samples, and then the scored."""
 
     rows: list[int]
     sampled: int

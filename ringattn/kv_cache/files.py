@@ -43,7 +43,7 @@ class KVFiles(NamedTuple):
         return parts
 
     def read(self, parts: list[Part], start: int) -> None:
-        """Checks the rows and heads that this rank owns, whoever wrote them, and keeps those from `start` on."""
+        """Checks this rank's rows and heads, whoever wrote them, and keeps those from `start` on."""
         own, found = self.pool.shape.kv_heads, 0
         for part in parts:
             first_head, stop_head = part["heads"]

@@ -97,7 +97,7 @@ class PagePool:
             yield whole_pages.flatten(0, 1)[rows.start % size :][: len(rows)]
 
     def stage(self, layer: int, parcels: list[Ints]) -> Iterator[Tensor]:
-        """Each list of at most `parcel_pages` pages, from either memory, as a pool of its own on the device."""
+        """Each list of at most `parcel_pages` pages, from either memory, as a small pool on the device."""
 
         def pieces(pages: Ints) -> list[Tensor]:
             apart = pages + (pages >= self.resident).astype(pages.dtype)  # no run crosses between memories

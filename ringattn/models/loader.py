@@ -47,7 +47,8 @@ class Loader:
                     )
             elif not name.endswith("rotary_emb.inv_freq"):
                 raise InputError(
-                    f"The model {self._checkpoint.name} has a tensor {name} that config.json does not explain."
+                    f"The model {self._checkpoint.name} has a tensor {name} "
+                    "that config.json does not explain."
                 )
         return lambda name, index: files[name].get_slice(name)[index]
 

@@ -89,7 +89,9 @@ def pointwise_for(device: torch.device, dtype: torch.dtype) -> Pointwise:
             return Pointwise()
         return Pointwise(add_norm=pointwise_numba.add_norm, rotate=pointwise_numba.rotate)
     try:
-        compiled = compile_pointwise(options={"online_softmax": False})  # it warns of a softmax over few ranks
+        compiled = compile_pointwise(
+            options={"online_softmax": False}
+        )  # it warns of a softmax over few ranks
         probe = torch.linspace(-3, 3, 5 * 16, device=device).view(5, 16)
         torch.testing.assert_close(compiled.swiglu(probe), swiglu(probe), atol=1e-4, rtol=1e-4)
     except Exception as error:  # most often a host without the C compiler that Triton needs

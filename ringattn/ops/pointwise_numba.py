@@ -3,10 +3,13 @@
 They take fp32, or bf16 as its bits in uint16, and compute in fp32.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import torch
 from numba import njit, types
-from numba.extending import overload
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -27,32 +30,39 @@ def _array(x: Tensor) -> NDArray:
     return (x if x.dtype is torch.float32 else x.view(torch.uint16)).numpy()
 
 
-def _widen(number):
-    """As fp32."""
+@intrinsic
+def _widen(_: Any, number: Any) -> tuple[Any, Callable[..., Any]]:
+    """An array's element as fp32."""
+
+    def from_bf16(bits: Any) -> Any:
+        return np.uint32(bits << 16).view(np.float32)
+
+    return types.float32(number), _emitter(from_bf16 if number == types.uint16 else lambda x: x)
 
 
-def _narrow(number, like):
-    """As an element of the array `like`, rounded to the nearest."""
+@intrinsic
+def _narrow(_: Any, number: Any, like: Any) -> tuple[Any, Callable[..., Any]]:
+    """An fp32 number as an element of the array `like`, rounded to the nearest."""
 
-
-@overload(_widen, inline="always")
-def _widen_for(number):
-    if number == types.uint16:
-        return lambda number: np.uint32(number << 16).view(np.float32)
-    return lambda number: number
-
-
-@overload(_narrow, inline="always")
-def _narrow_for(number, like):
-    def to_bf16(number, like):
-        bits = np.float32(number).view(np.uint32)
+    def to_bf16(x: Any, _: Any) -> Any:
+        bits = np.float32(x).view(np.uint32)
         return np.uint16((bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
 
-    return to_bf16 if like.dtype == types.uint16 else lambda number, like: number
+    return like.dtype(types.float32, like), _emitter(
+        to_bf16 if like.dtype == types.uint16 else lambda x, _: x
+    )
+
+
+def _emitter(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda context, builder, signature, arguments: context.compile_internal(
+        builder, function, signature, arguments
+    )
 
 
 @njit(cache=True, nogil=True, fastmath={"reassoc"}, error_model="numpy")
-def _add_norm(residual, update, weight, eps, total, normed):
+def _add_norm(
+    residual: NDArray, update: NDArray, weight: NDArray, eps: float, total: NDArray, normed: NDArray
+) -> None:
     for token in range(len(residual)):
         squares = np.float32(0)
         for channel in range(len(weight)):
@@ -61,11 +71,13 @@ def _add_norm(residual, update, weight, eps, total, normed):
             squares += _widen(added) * _widen(added)
         scale = np.float32(1 / np.sqrt(squares / len(weight) + eps))
         for channel in range(len(weight)):
-            normed[token, channel] = _narrow(_widen(total[token, channel]) * scale * _widen(weight[channel]), normed)
+            normed[token, channel] = _narrow(
+                _widen(total[token, channel]) * scale * _widen(weight[channel]), normed
+            )
 
 
 @njit(cache=True, nogil=True)
-def _rotate(qkv, cos, sin, heads):
+def _rotate(qkv: NDArray, cos: NDArray, sin: NDArray, heads: int) -> None:
     half = cos.shape[2] // 2
     for token in range(len(qkv)):
         cosines, sines = cos[token, 0, half:], sin[token, 0, half:]

@@ -58,7 +58,7 @@ class AsyncEngine:
             )
 
     def submit(self, requests: Sequence[Request], listener: Listener) -> Future[None]:
-        """Each request's last delta has a finish reason, whatever happens. The future tells when all are added."""
+        """Each request gets a last delta, whatever happens. The future tells when all are added."""
         with self._lock:
             self.check_room(len(requests))
             self._listeners |= dict.fromkeys(requests, listener)

@@ -16,6 +16,15 @@ from tests.helpers.pages import kernel_error
 from tests.helpers.processes import ENVIRONMENT, ROOT
 from tests.helpers.tiny import SMALL_STEPS, expected_greedy, make_model, random_tokens
 
+# Head size, type, and whether KV is 8-bit. numba compiles for each, so there are few.
+KINDS = [
+    (16, torch.float32, False),
+    (48, torch.float32, False),
+    (64, torch.bfloat16, False),
+    (16, torch.float16, False),
+    (64, torch.bfloat16, True),
+    (16, torch.float32, True),
+]
 SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448}  # bytes a block may have, by compute capability
 
 
@@ -27,12 +36,11 @@ SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448}  # bytes a block may hav
     seed=st.integers(0, 999),
     page_size=st.sampled_from([1, 5, 64]),
     group=st.sampled_from([1, 3, 4, 7]),
-    dim=st.sampled_from([16, 48, 64]),
-    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
-    quantized=st.booleans(),
+    kind=st.sampled_from(KINDS),
     window=st.none() | st.integers(1, 200),
 )
-def test_cpu_kernels_equal_attention(make_kernel, seed, page_size, group, dim, dtype, quantized, window):
+def test_cpu_kernels_equal_attention(make_kernel, seed, page_size, group, kind, window):
+    dim, dtype, quantized = kind
     tolerance = 5e-2 if quantized and dtype != torch.float32 else 1e-4  # there, the expectation is rounded
     assert kernel_error(make_kernel, seed, page_size, group, dim, dtype, quantized, window) < tolerance
 

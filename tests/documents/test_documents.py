@@ -253,7 +253,7 @@ FINGERPRINTS = Path(__file__).parent / "format-1/fingerprints"
 
 @pytest.mark.parametrize(("name", "options"), json.loads((FINGERPRINTS / "options.json").read_text()).items())
 def test_format_1_loads_with_each_kind_of_fingerprint(tmp_path, name, options):
-    """The release that made this format wrote them, with these options on two ranks. Never write them again."""
+    """This format's first release wrote them on two ranks, with these options. Never write them again."""
     model = add_tokenizer(shutil.copytree(FINGERPRINTS / "model", tmp_path / "model"))
     with open_engine(model, **options | {"tensor_parallel": 1}) as engine:
         prefix = DocumentStore(engine.core).load(FINGERPRINTS / name).prefix

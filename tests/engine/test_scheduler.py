@@ -139,7 +139,9 @@ def test_calls_share_the_batch(llama, limit):
 def test_requests_at_once_prefill_their_prefix_once_and_count_it_exactly(llama):
     document = random_tokens(101)
     with LLM(llama, **SMALL_STEPS | {"block_size": 8}) as llm:
-        outs = llm.generate([[*document, 5], [*document, 6], [*document, 5], document[:99]], max_tokens=9, ignore_eos=True)
+        outs = llm.generate(
+            [[*document, 5], [*document, 6], [*document, 5], document[:99]], max_tokens=9, ignore_eos=True
+        )
     assert [out.cached_tokens for out in outs] == [0, 101, 101, 98]
     assert outs[1].token_ids == expected_greedy(llama, [*document, 6], 9)
 

@@ -19,7 +19,7 @@ POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp
 
 
 def interpret():
-    """Each case's error, as a share of what its type allows. The interpreter's bf16 is wrong, so fp16 stands in."""
+    """Each case's error, as a share of what its type allows. The interpreter's bf16 is wrong."""
     errors = {}
     for seed, case in enumerate(
         [

@@ -9,10 +9,15 @@ from ringattn.ops import pointwise, pointwise_numba
 DTYPES = st.sampled_from(pointwise_numba.DTYPES)
 
 
-@given(tokens=st.integers(0, 5), width=st.integers(1, 200), size=st.sampled_from([1e-4, 1, 1e4]), dtype=DTYPES)
+@given(
+    tokens=st.integers(0, 5), width=st.integers(1, 200), size=st.sampled_from([1e-4, 1, 1e4]), dtype=DTYPES
+)
 def test_add_norm(tokens, width, size, dtype):
     torch.manual_seed(width)
-    (residual, update), weight = (torch.randn(2, tokens, width) * size).to(dtype), torch.randn(width).to(dtype)
+    (residual, update), weight = (
+        (torch.randn(2, tokens, width) * size).to(dtype),
+        torch.randn(width).to(dtype),
+    )
     total, normed = pointwise_numba.add_norm(residual, update, weight, 1e-5)
     expected_total, expected = pointwise.add_norm(residual, update, weight, 1e-5)
     assert torch.equal(total, expected_total)
@@ -23,7 +28,10 @@ def test_add_norm(tokens, width, size, dtype):
 def test_rotate(tokens, pairs, dtype):
     torch.manual_seed(pairs)
     qkv, angles = torch.randn(tokens, 5, 64).to(dtype), torch.rand(tokens, 1, pairs) * 9
-    cos, sin = torch.cat((angles.cos(),) * 2, -1).to(dtype), torch.cat((-angles.sin(), angles.sin()), -1).to(dtype)
+    cos, sin = (
+        torch.cat((angles.cos(),) * 2, -1).to(dtype),
+        torch.cat((-angles.sin(), angles.sin()), -1).to(dtype),
+    )
     expected = qkv.to(torch.float32, copy=True)
     pointwise.rotate(expected, cos.float(), sin.float(), 3)
     pointwise_numba.rotate(qkv, cos, sin, 3)

@@ -6,18 +6,20 @@ as a *quad*: scores, then a running softmax in base 2, then the weighted values.
 
 import math
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numba
 import numpy as np
 import torch
 from numba import njit, prange
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ringattn.attention.backends.contract import NO_KEYS
 from ringattn.attention.backends.paged import PagedKernel
 from ringattn.attention.backends.vectors import (
     LANES,
+    Vector,
     add,
     exp2,
     full,
@@ -37,18 +39,20 @@ from ringattn.attention.work_list import ITEM_FIELDS, Split, WorkList
 _QUERY_HEADS = 64  # of a task; their queries and outputs stay in the core's nearest caches
 _ITEMS_A_THREAD = 4
 _NO_WINDOW = 2**30
-_CACHE_LINE = 64
+_CACHE_LINE = 16  # elements, of the widest type
 _ONE_AT_A_TIME = threading.Lock()  # without OpenMP, numba ends a process in which two threads enter its pool
 _VIEWS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}  # see `load`
+
+_Four = tuple[Vector, Vector, Vector, Vector]  # one for each row of a quad
 
 
 class _Pool(NamedTuple):
     """Strides count elements."""
 
-    data: Any
+    data: NDArray
     page_size: int
     kv_heads: int
-    dim: int
+    vectors: tuple[int, ...]  # one for each of a head's: numba compiles for its length, and unrolls
     page_stride: int
     token_stride: int
     value_offset: int
@@ -69,17 +73,33 @@ def kernel(heads: int, kv_heads: int, dim: int) -> PagedKernel:
 def attend(q: Tensor, pool: Tensor, work: WorkList[Tensor], window: int | None, scale: float) -> Tensor:
     threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     data = pool.as_strided([pool.numel()], [1]).view(_VIEWS.get(pool.dtype, pool.dtype)).numpy()
-    shape = (pool.shape[1], pool.shape[3], q.shape[2], *pool.stride()[:4])
+    shape, vectors = (pool.shape[1], pool.shape[3], *pool.stride()[:4]), (0,) * (q.shape[2] // LANES)
     queries = np.ascontiguousarray(q.float().numpy())
     arrays = [tensor.numpy() for tensor in work]
     with _ONE_AT_A_TIME:
         if numba.get_num_threads() != threads:
             numba.set_num_threads(threads)
-        return torch.from_numpy(_attend(queries, data, shape, *arrays, window or _NO_WINDOW, scale, threads))
+        return torch.from_numpy(
+            _attend(queries, data, shape, vectors, *arrays, window or _NO_WINDOW, scale, threads)
+        )
 
 
 @njit(parallel=True, nogil=True, cache=True)
-def _attend(q, data, shape, items, pages, page_starts, positions, partials, spans, window, scale, threads):
+def _attend(
+    q: NDArray,
+    data: NDArray,
+    shape: tuple[int, ...],
+    vectors: tuple[int, ...],
+    items: NDArray,
+    pages: NDArray,
+    page_starts: NDArray,
+    positions: NDArray,
+    partials: NDArray,
+    spans: NDArray,
+    window: int,
+    scale: float,
+    threads: int,
+) -> NDArray:
     _, heads, dim = q.shape
     kv_heads = shape[1]
     results = np.empty((len(partials), heads, dim + 1), np.float32)
@@ -90,7 +110,7 @@ def _attend(q, data, shape, items, pages, page_starts, positions, partials, span
             _run_task(
                 q[first_row : first_row + rows],
                 positions[first_row : first_row + rows],
-                _Pool(data, shape[0], kv_heads, dim, shape[3], shape[4], shape[5], shape[6]),
+                _Pool(data, shape[0], kv_heads, vectors, shape[2], shape[3], shape[4], shape[5]),
                 pages[first_entry : first_entry + entries],
                 page_starts[first_entry : first_entry + entries],
                 task % kv_heads,
@@ -102,24 +122,38 @@ def _attend(q, data, shape, items, pages, page_starts, positions, partials, span
 
 
 @njit(error_model="numpy")
-def _run_task(q, positions, pool, pages, page_starts, kv_head, window, scale, results):
+def _run_task(
+    q: NDArray,
+    positions: NDArray,
+    pool: _Pool,
+    pages: NDArray,
+    page_starts: NDArray,
+    kv_head: int,
+    window: int,
+    scale: float,
+    results: NDArray,
+) -> None:
     """Fills this KV head's share of `results`, [rows, heads, dim + 1], with a base-2 log-sum-exp last."""
-    dim, group = pool.dim, q.shape[1] // pool.kv_heads
+    dim, group = _dim(pool), q.shape[1] // pool.kv_heads
     count = len(q) * group
     quads = (count + 3) // 4
-    queries, query_positions = np.empty(4 * quads * dim, np.float32), np.empty(4 * quads, np.int64)
+    queries, query_positions = _aligned_zeros(4 * quads * dim), np.empty(4 * quads, np.int64)
     for index in range(4 * quads):
         row, head = divmod(min(index, count - 1), group)  # the last query fills its quad
         query_positions[index] = positions[row]
         for channel in range(dim):
             queries[index * dim + channel] = q[row, kv_head * group + head, channel] * (scale / math.log(2))
 
-    outputs = np.zeros(4 * quads * dim, np.float32)
+    outputs = _aligned_zeros(4 * quads * dim)
     maxima, sums = np.full(quads * LANES, NO_KEYS, np.float32), np.zeros(quads * LANES, np.float32)
-    scores, decays = np.empty(4 * pool.page_size + LANES, np.float32), np.empty(LANES, np.float32)
+    scores, decays = _aligned_zeros(4 * pool.page_size + LANES), np.empty(LANES, np.float32)
     for entry in range(len(pages)):
         keys = pages[entry] * pool.page_stride + kv_head * pool.head_stride
         values = keys + pool.value_offset
+        # The first quad prefetches this page's values, which are read across rows, where no CPU foresees
+        # them. If there are more quads, they prefetch the next page.
+        next_page = (pages[min(entry + 1, len(pages) - 1)] - pages[entry]) * pool.page_stride
+        prefetches = (pool.value_offset, next_page, next_page + pool.value_offset, 0)
         for quad in range(quads):
             newest = oldest = query_positions[4 * quad]
             for index in range(4 * quad + 1, 4 * quad + 4):
@@ -128,7 +162,7 @@ def _run_task(q, positions, pool, pages, page_starts, kv_head, window, scale, re
             tokens = min(pool.page_size, newest - start + 1)
             if tokens <= 0:
                 continue
-            _score(queries, 4 * quad * dim, pool, keys, tokens, scores, quad == 0)
+            _score(queries, 4 * quad * dim, pool, keys, tokens, scores, prefetches[min(quad, 3)])
             if pool.data.itemsize == 1:
                 _apply_scales(scores, pool, keys, tokens)
             if start + tokens - 1 > oldest or start <= newest - window:
@@ -150,7 +184,19 @@ def _run_task(q, positions, pool, pages, page_starts, kv_head, window, scale, re
 
 
 @njit(inline="always")
-def _load_four(array, first, stride):
+def _dim(pool: _Pool) -> int:
+    return len(pool.vectors) * LANES
+
+
+@njit(inline="always")
+def _aligned_zeros(count: int) -> NDArray:
+    """A vector that straddles two cache lines takes twice as long to load."""
+    array = np.zeros(count + _CACHE_LINE, np.float32)
+    return array[-(np.int64(array.ctypes.data) // 4) % _CACHE_LINE :]
+
+
+@njit(inline="always")
+def _load_four(array: NDArray, first: int, stride: int) -> _Four:
     return (
         load(array, first),
         load(array, first + stride),
@@ -160,7 +206,7 @@ def _load_four(array, first, stride):
 
 
 @njit(inline="always")
-def _spread_four(array, first):
+def _spread_four(array: NDArray, first: int) -> _Four:
     """Four neighbouring numbers, each in all lanes of its own vector."""
     return (
         full(load_float(array, first)),
@@ -171,7 +217,7 @@ def _spread_four(array, first):
 
 
 @njit(inline="always")
-def _accumulate(totals, four, x):
+def _accumulate(totals: _Four, four: _Four, x: Vector) -> _Four:
     return (
         multiply_add(four[0], x, totals[0]),
         multiply_add(four[1], x, totals[1]),
@@ -181,38 +227,37 @@ def _accumulate(totals, four, x):
 
 
 @njit(inline="always")
-def _score(queries, first, pool, keys, tokens, scores, is_first):
-    """`scores`, [tokens, 4], from two keys at a time.
-
-    The first quad also asks for their values, which are read across rows, where no CPU foresees them.
-    """
+def _score(
+    queries: NDArray, first: int, pool: _Pool, keys: int, tokens: int, scores: NDArray, ahead: int
+) -> None:
+    """`scores`, [tokens, 4], from two keys at a time. It prefetches what lies `ahead` of each, unless 0."""
     zero = full(0.0)
     for token in range(0, tokens, 2):
         key = keys + token * pool.token_stride
         next_key = key + pool.token_stride if token + 1 < tokens else key
-        if is_first:
-            for channel in range(0, pool.dim, _CACHE_LINE // pool.data.itemsize):
-                prefetch(pool.data, key + pool.value_offset + channel)
-                prefetch(pool.data, next_key + pool.value_offset + channel)
+        if ahead:
+            for channel in range(0, _dim(pool), _CACHE_LINE):
+                prefetch(pool.data, key + ahead + channel)
+                prefetch(pool.data, next_key + ahead + channel)
         even = odd = (zero, zero, zero, zero)
-        for channel in range(0, pool.dim, LANES):
-            quad = _load_four(queries, first + channel, pool.dim)
+        for channel in range(0, _dim(pool), LANES):
+            quad = _load_four(queries, first + channel, _dim(pool))
             even = _accumulate(even, quad, load(pool.data, key + channel))
             odd = _accumulate(odd, quad, load(pool.data, next_key + channel))
         store_sums(scores, 4 * token, even, odd)
 
 
 @njit(inline="always")
-def _apply_scales(scores, pool, rows, tokens):
+def _apply_scales(scores: NDArray, pool: _Pool, rows: int, tokens: int) -> None:
     """Each 8-bit row ends in its scale, which is cheaper to apply to its scores than to its numbers."""
     for token in range(tokens):
-        scale = load_float(pool.data, rows + token * pool.token_stride + pool.dim)
+        scale = load_float(pool.data, rows + token * pool.token_stride + _dim(pool))
         for row in range(4):
             scores[4 * token + row] *= scale
 
 
 @njit(inline="always")
-def _mask(scores, positions, start, tokens, window):
+def _mask(scores: NDArray, positions: NDArray, start: int, tokens: int, window: int) -> None:
     for token in range(tokens):
         for row in range(4):
             if not 0 <= positions[row] - (start + token) < window:
@@ -220,7 +265,9 @@ def _mask(scores, positions, start, tokens, window):
 
 
 @njit(inline="always")
-def _softmax(scores, tokens, maxima, sums, first, decays):
+def _softmax(
+    scores: NDArray, tokens: int, maxima: NDArray, sums: NDArray, first: int, decays: NDArray
+) -> None:
     """Turns scores into weights under the new running maxima. Earlier pages' weights shrink by `decays`."""
     store(scores, 4 * tokens, full(-np.inf))  # fills the last vector
     old = new = load(maxima, first)
@@ -239,25 +286,27 @@ def _softmax(scores, tokens, maxima, sums, first, decays):
 
 
 @njit(inline="always")
-def _add_values(outputs, first, decays, weights, pool, values, tokens):
+def _add_values(
+    outputs: NDArray, first: int, decays: NDArray, weights: NDArray, pool: _Pool, values: int, tokens: int
+) -> None:
     """Adds the weighted values to a quad's outputs, two vectors of channels at a time."""
     zero = full(0.0)
-    for left in range(0, pool.dim, 2 * LANES):
-        right = min(left + LANES, pool.dim - LANES)  # an odd last vector is computed twice
+    for left in range(0, _dim(pool), 2 * LANES):
+        right = min(left + LANES, _dim(pool) - LANES)  # an odd last vector is computed twice
         lefts = rights = (zero, zero, zero, zero)
         for token in range(tokens):
             value, quad = values + token * pool.token_stride, _spread_four(weights, 4 * token)
             lefts = _accumulate(lefts, quad, load(pool.data, value + left))
             rights = _accumulate(rights, quad, load(pool.data, value + right))
         for row in range(4):
-            at, decay = first + row * pool.dim, full(decays[row])
+            at, decay = first + row * _dim(pool), full(decays[row])
             old_left, old_right = load(outputs, at + left), load(outputs, at + right)
             store(outputs, at + left, multiply_add(old_left, decay, lefts[row]))
             store(outputs, at + right, multiply_add(old_right, decay, rights[row]))
 
 
 @njit(error_model="numpy")
-def _merge(results, partials, spans, rows):
+def _merge(results: NDArray, partials: NDArray, spans: NDArray, rows: int) -> NDArray:
     _, heads, width = results.shape
     dim = width - 1
     merged = np.zeros((rows, heads, width), np.float32)

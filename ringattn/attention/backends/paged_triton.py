@@ -22,7 +22,7 @@ _ITEM_FIELDS = tl.constexpr(ITEM_FIELDS)
 _FEW = tl.constexpr(16)  # the smallest tile of query heads that a product takes
 _NO_WINDOW = 2**30
 _PROGRAMS_A_CORE = 2
-_TILE_BYTES = 2**14  # of keys; of queries twice that. With two stages, this fits the smallest shared memory
+_TILE_BYTES = 2**14  # of keys; of queries twice that. This fits the smallest shared memory, sm_89's
 
 
 def kernel(heads: int, kv_heads: int, dim: int, dtype: torch.dtype, cores: int) -> PagedKernel:
@@ -79,16 +79,16 @@ def _most_query_heads(group: int, dim: int, dtype: torch.dtype) -> int:
 
 @triton.jit(do_not_specialize=["window"])
 def attend_items(
-    q,
-    pool,
-    items,
-    pages,
-    page_starts,
-    positions,
-    outputs,
-    lses,
-    window,
-    scale,
+    q: tl.tensor,
+    pool: tl.tensor,
+    items: tl.tensor,
+    pages: tl.tensor,
+    page_starts: tl.tensor,
+    positions: tl.tensor,
+    outputs: tl.tensor,
+    lses: tl.tensor,
+    window: tl.int32,
+    scale: tl.float32,
     Q_STRIDES: tl.constexpr,
     POOL_STRIDES: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -98,7 +98,7 @@ def attend_items(
     BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-):
+) -> None:
     item = items + tl.program_id(0) * _ITEM_FIELDS
     rows = tl.load(item + 1)
     arguments = (q, pool, item, pages, page_starts, positions, outputs, lses, window, scale)
@@ -115,16 +115,16 @@ def attend_items(
 
 @triton.jit
 def _attend_item(
-    q,
-    pool,
-    item,
-    pages,
-    page_starts,
-    positions,
-    outputs,
-    lses,
-    window,
-    scale,
+    q: tl.tensor,
+    pool: tl.tensor,
+    item: tl.tensor,
+    pages: tl.tensor,
+    page_starts: tl.tensor,
+    positions: tl.tensor,
+    outputs: tl.tensor,
+    lses: tl.tensor,
+    window: tl.int32,
+    scale: tl.float32,
     Q_STRIDES: tl.constexpr,
     POOL_STRIDES: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -134,7 +134,7 @@ def _attend_item(
     BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-):
+) -> None:
     """A running softmax in base 2, of the query heads that share this KV head, over the item's pages."""
     first_row, rows, first_entry = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     slots, first_partial = tl.load(item + 3) * PAGE_SIZE, tl.load(item + 4)
@@ -180,7 +180,9 @@ def _attend_item(
 
 
 @triton.jit
-def _load_rows(starts, present, channel, DIM: tl.constexpr, dtype: tl.constexpr):
+def _load_rows(
+    starts: tl.tensor, present: tl.tensor, channel: tl.tensor, DIM: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
     """Keys or values in the model's type. An 8-bit row ends in its fp32 scale."""
     rows = tl.load(
         starts[:, None] + channel[None, :], mask=present[:, None] & (channel < DIM)[None, :], other=0
@@ -193,8 +195,15 @@ def _load_rows(starts, present, channel, DIM: tl.constexpr, dtype: tl.constexpr)
 
 @triton.jit
 def merge_partials(
-    outputs, lses, partials, spans, merged, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_D: tl.constexpr
-):
+    outputs: tl.tensor,
+    lses: tl.tensor,
+    partials: tl.tensor,
+    spans: tl.tensor,
+    merged: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
     row, head, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_D)
     first, count = tl.load(spans + 2 * row), tl.load(spans + 2 * row + 1)
 

@@ -1,4 +1,4 @@
-"""Vectors of fp32 for numba, as wide as the CPU's registers. LLVM maps each operation to any instruction set.
+"""Vectors of fp32 for numba, as wide as the CPU's registers. LLVM maps them to any instruction set.
 
 numba's cache watches only a kernel's own file, so touch that file after a change here.
 """
@@ -19,15 +19,15 @@ _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES
 _Typed = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: its signature, and what emits its code
 
 
-class _Vector(types.Type):
+class Vector(types.Type):
     def __init__(self) -> None:
         super().__init__(f"float32x{LANES}")
 
 
-vector = _Vector()
+vector = Vector()
 
 
-@register_model(_Vector)
+@register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
         super().__init__(manager, numba_type, _FLOATS)

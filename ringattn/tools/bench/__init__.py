@@ -1,1 +1,1 @@
-"""Scaling benchmarks: `measure` times one executor, `sweep` runs the executors, and `show` presents the rows."""
+"""Scaling benchmarks: `measure` times one ring, `sweep` runs each size of ring, `show` presents the rows."""
