@@ -8,9 +8,7 @@ import torch
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["torch", "ringattn.llm", "ringattn.attention.backends.paged_numba", "pytest", "hypothesis"]
-)
+_context.set_forkserver_preload(["tests.helpers.preload"])
 
 
 def on_ranks(size, function, *args, timeout=240):

@@ -128,7 +128,10 @@ class LargestTensor(TorchDispatchMode):
 
 def test_scores_never_need_all_logits_at_once(tmp_path):
     folder, tokens = make_model(tmp_path, vocab_size=40_000), random_tokens(1500)
-    with LLM(folder, dtype="float32", device="cpu") as llm, LargestTensor() as largest:
+    with (
+        LLM(folder, dtype="float32", device="cpu", kv_cache_memory="1MiB") as llm,
+        LargestTensor() as largest,
+    ):
         scores = llm.score(tokens)
     assert scores == approx(expected_scores(folder, tokens), abs=1e-3)
     assert 0 < largest.elements < 1500 * 40_000 / 4
@@ -141,6 +144,7 @@ def test_real_model():
     assert len(tokens) > 600
     check(SMOL, 2, [tokens], count=8, options={"dtype": "float32", "chunk_size": 256, "device": "cpu"})
 
+    tokens = tokens[:300]  # bf16 is slow on a CPU without instructions for it
     exact = expected_scores(SMOL, tokens)
     (scores,), _ = agreed(2, scores_and_answers, SMOL, [tokens], 1, {"dtype": "bfloat16", "device": "cpu"})
     assert mean_error(scores, exact) <= 1.5 * mean_error(expected_scores(SMOL, tokens, torch.bfloat16), exact)

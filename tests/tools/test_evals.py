@@ -7,8 +7,8 @@ import pytest
 from pytest import approx
 from transformers import AutoTokenizer
 
-from ringattn import LLM
 from ringattn.config.tools import NeedleOptions
+from ringattn.engine.blocking import BlockingEngine
 from ringattn.tools.evals.cases import Case
 from ringattn.tools.evals.needle import Trials
 from tests.helpers import shapes
@@ -56,14 +56,14 @@ def test_the_real_model_finds_needles_and_the_control_finds_none(cli, tmp_path):
 
 
 def test_an_interrupted_run_keeps_its_rows(cli, chatty, tmp_path, monkeypatch):
-    generate, calls = LLM.generate, iter(range(99))
+    generate, calls = BlockingEngine.generate, iter(range(99))
 
     def interrupted(*args, **options):
         if next(calls) == 3:
             raise KeyboardInterrupt
         return generate(*args, **options)
 
-    monkeypatch.setattr(LLM, "generate", interrupted)
+    monkeypatch.setattr(BlockingEngine, "generate", interrupted)
     status, out, _ = cli("eval", "needle", "--model", chatty, "--max-model-len=2400", "--output", tmp_path)
     results = written(tmp_path, "needle")
     assert (status, results["complete"], [row["length"] for row in results["rows"]]) == (
