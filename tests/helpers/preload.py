@@ -1,4 +1,4 @@
-"""What the process that forks the tests' ranks loads once, so that each rank need not. It starts no threads."""
+"""What the process that forks the ranks loads once, so that each rank need not. It starts no threads."""
 
 import hypothesis  # noqa: F401
 import pytest  # noqa: F401
