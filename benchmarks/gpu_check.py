@@ -62,7 +62,8 @@ def main():
             lines[-8:] if verdict != "ok" else []
         )
         print("".join(f"    {line[:160]}\n" for line in shown), end="", flush=True)
-        failed += [name] * (verdict != "ok")
+        if verdict != "ok":
+            failed.append(name)
     print(f"Failed: {', '.join(failed) or 'nothing'}. Whole logs: {logs}")
     sys.exit(bool(failed))
 

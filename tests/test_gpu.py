@@ -32,7 +32,7 @@ def test_kernel_matches_the_reference(name):
 def test_the_paged_kernel_equals_attention(dtype, quantized):
     from ringattn.attention.backends import paged_triton
 
-    kernel = partial(paged_triton.kernel, dtype=dtype, cores=100)
+    kernel = partial(paged_triton.kernel, cores=100)
     for seed, window in enumerate((None, 70)):
         error = kernel_error(kernel, seed, 64, 4, 128, dtype, quantized, window, "cuda")
         assert error < (1e-4 if dtype == torch.float32 else 3e-2)

@@ -12,7 +12,7 @@ from ringattn.attention.ring import Ring, fetch_from
 from ringattn.distributed.transport import Transport
 from ringattn.errors import InputError
 from ringattn.ops.encoding import Encoding
-from ringattn.ops.pointwise import pointwise_for
+from ringattn.ops.pointwise import Pointwise, pointwise_for
 
 _PARCEL = 32768
 
@@ -72,7 +72,10 @@ def ring_attention(
 
     plan = plan_whole(layout, transport.rank, _PARCEL, causal, window)
     kernel = choose_kernel(backend, q.device, q.dtype, q.shape[2], k.shape[2], q.shape[3])
-    ring = Ring(transport, kernel, pointwise_for(q.device, q.dtype), Encoding(q.dtype))
+    pointwise = (
+        pointwise_for(q.device, q.dtype) if q.is_cuda else Pointwise()
+    )  # the CPU's merge is plain torch
+    ring = Ring(transport, kernel, pointwise, Encoding(q.dtype))
     out = ring.attend(queries, plan, fetch_from(kv), scale or q.shape[3] ** -0.5)
     return out.unflatten(1, (q.shape[0], q.shape[2])).transpose(0, 1)
 

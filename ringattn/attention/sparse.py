@@ -53,7 +53,7 @@ def choose(q: Tensor, own: Tensor, means: Tensor, threshold: float, scale: float
         )
         shares = (scores + earlier.log().to(q.dtype)[:, None, None]).softmax(-1, dtype=torch.float32).mean(3)
         reached, first = (shares.cumsum(2) >= needed).max(2)
-        firsts.append(torch.where(reached, first * _STRIDE * gradual, size))
+        firsts.append(torch.where(reached, first * _STRIDE if gradual else 0, size))
     since = torch.cat(firsts, 1).masked_fill(distance < _NEAREST, 0).masked_fill(distance < 0, size)
     since[..., 0] = 0
     return Blocks(since.masked_fill(distance == 0, OWN_BLOCK), size, gradual)

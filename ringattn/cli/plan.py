@@ -69,7 +69,7 @@ def _command(engine: EngineOptions, ranks: int, tensor_parallel: int, hosts: int
     flags, defaults = [], asdict(EngineOptions(model=""))
     for name, value in asdict(replace(engine, ranks=None, tensor_parallel=tensor_parallel)).items():
         if value != defaults[name]:
-            flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+            flag = ("--no-" if value is False else "--") + name.replace("_", "-")
             flags += (
                 [flag]
                 if isinstance(value, bool)

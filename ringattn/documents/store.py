@@ -115,9 +115,9 @@ class DocumentStore:
         entry = self.entry(name)
         if self._folder:
             saved.remove(self._folder / name)
-        del self._entries[name]
         if entry.request:
             self._core.abort(entry.request)
+        del self._entries[name]
 
     def save(self, name: str, folder: Path) -> None:
         entry = self.entry(name)

@@ -70,14 +70,16 @@ class BlockingEngine:
 
         try:
             self.call(lambda: self._add(requests, inbox))
-            held_back = []  # until the bar is gone, which would mix with printed text
             with progress_bar("Prefill", shown=total > self.core.sizing.chunking.batch_tokens) as show:
-                while done < total and unfinished:
-                    held_back.append(delta := receive())
+                while True:
+                    delta = receive()
                     done += delta.stats.prefilled_tokens - prefilled[delta.request]
                     prefilled[delta.request] = delta.stats.prefilled_tokens
+                    if done == total or not unfinished:
+                        break
                     show(done, total)
-            yield from held_back
+                    yield delta
+            yield delta  # only now that the bar is gone, since its text may be printed
             while unfinished:
                 yield receive()
         finally:  # the garbage collector may run this in the middle of a step, so the next call aborts them

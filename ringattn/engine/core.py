@@ -39,7 +39,7 @@ class EngineCore:
         executor.load()
         self.sizing = executor.runner.sizing
         self.kv = KVCacheManager(
-            self.sizing.chunking, executor.runner.pages, self.config.options.enable_prefix_caching
+            self.sizing.chunking, executor.runner.pool.pages, self.config.options.enable_prefix_caching
         )
         self.scheduler = self._new_scheduler()
         self._open: dict[Request, OutputProcessor] = {}

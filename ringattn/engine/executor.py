@@ -116,8 +116,8 @@ class Executor:
         runner, ranks = self.runner, "1 rank" if self.size == 1 else f"{self.size} ranks"
         log.info(
             f"{ranks} on {runner.device.type}, {str(runner.dtype).removeprefix('torch.')}, "
-            f"{runner.ring.kernel.name} and {runner.paged_kernel.name} attention; "
-            f"KV budget {format_size(runner.pages * runner.sizing.page_bytes)} a rank"
+            f"{runner.kernels.dense.name} and {runner.kernels.paged.name} attention; "
+            f"KV budget {format_size(runner.pool.pages * runner.sizing.page_bytes)} a rank"
         )
 
     def subgroup(self, options: EngineOptions, size: int | None = None) -> "Executor":

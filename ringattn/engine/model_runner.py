@@ -10,11 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ringattn.attention.backends.choice import choose_kernel, choose_sparse_kernel
-from ringattn.attention.backends.paged_choice import choose_paged_kernel
 from ringattn.attention.ring import Ring
 from ringattn.config.model import ModelConfig
-from ringattn.config.options import format_size, parse_size
 from ringattn.distributed import devices
 from ringattn.distributed.control import Control
 from ringattn.distributed.groups import Membership
@@ -25,17 +22,14 @@ from ringattn.engine.logprobs import Score, score_table
 from ringattn.engine.paged_step import PagedSteps
 from ringattn.engine.rotating_step import RotatingStep
 from ringattn.engine.sizing import LOGITS_AT_ONCE, Sizing, check_mesh
+from ringattn.engine.startup import Startup
 from ringattn.engine.step_inputs import OutputRows, StepModel
-from ringattn.errors import InputError, PeerError, RingError
+from ringattn.errors import PeerError, RingError
 from ringattn.kv_cache.files import KVFiles
-from ringattn.kv_cache.pool import PagePool, PageShape, empty_pages
 from ringattn.kv_cache.shard import Shard
-from ringattn.models.decoder import Decoder
-from ringattn.models.loader import Loader, random_weights
-from ringattn.models.weights import Weights, tensor_shapes
+from ringattn.models.loader import Loader
+from ringattn.models.weights import tensor_shapes
 from ringattn.ops.dtypes import pick_dtype
-from ringattn.ops.encoding import Encoding
-from ringattn.ops.pointwise import pointwise_for
 
 
 class ForwardOutput(NamedTuple):
@@ -75,13 +69,13 @@ class ModelRunner:
             self._select_device()
         self.mesh = Mesh(member, control, ways, self.device, self.dtype)
         try:
-            with control.together(), devices.on_out_of_memory(self._weights_do_not_fit):
-                self._load(on_layer)
-            if self.device.type == "cuda":
-                self.mesh.connect(self.device)
-            self._reserve_pool()
+            startup = Startup(self.sizing, self.mesh, control, self.device, self.dtype)
+            self.kernels = kernels = startup.choose_kernels()
+            self.decoder = startup.load_decoder(self._loader, kernels.pointwise, on_layer)
+            self.pool = startup.reserve_pool(kernels.encoding)
+            self.ring = Ring(self.mesh.ring, kernels.dense, kernels.pointwise, kernels.encoding)
             self._model = StepModel(self.decoder, self.pool)
-            self._paged_steps = PagedSteps(self._model, self.ring, self.paged_kernel)
+            self._paged_steps = PagedSteps(self._model, self.ring, kernels.paged)
             if all(control.all_gather(self._can_capture())):
                 self._graphs = DecodeGraphs(
                     self._paged_steps, self.sizing, [self.mesh.ring, self.mesh.tensor]
@@ -140,51 +134,7 @@ class ModelRunner:
             torch.cuda.set_device(self.device)
 
     def _can_capture(self) -> bool:
-        return self.paged_kernel.capturable and self.mesh.capturable and self.pool.resident > 0
-
-    def _load(self, on_layer: Callable[[int, int], None]) -> None:
-        """The weights, and each kernel once it has proven itself."""
-        options, arch, local, group = (
-            self.sizing.options,
-            self.sizing.arch,
-            self.sizing.local,
-            self.mesh.tensor,
-        )
-        opener = random_weights if options.load_format == "dummy" else self._loader.open_weights
-        weights = Weights(arch, opener(tensor_shapes(arch), self.device), self.dtype, group.rank, group.size)
-        pointwise, block_size = pointwise_for(self.device, self.dtype), self.sizing.chunking.block_size
-        encoding = Encoding(self.dtype, self.sizing.quantized, pointwise)
-
-        shape = local.heads, local.kv_heads, local.head_dim
-        kernel = choose_kernel(options.attention_backend, self.device, self.dtype, *shape)
-        self.ring = Ring(self.mesh.ring, kernel, pointwise, encoding)
-        self._sparse_kernel = None
-        if options.sparse:
-            self._sparse_kernel = choose_sparse_kernel(self.device, self.dtype, *shape, block_size)
-        kv_heads = range(group.rank * local.kv_heads, (group.rank + 1) * local.kv_heads)
-        self.page_shape = PageShape(arch.layers, block_size, kv_heads, arch.head_dim)
-        like = empty_pages(2, self.page_shape, encoding, self.device)
-        self.paged_kernel = choose_paged_kernel(like, encoding, local.heads, local.head_dim)
-        self.decoder = Decoder(arch, weights, pointwise, group, on_layer)
-
-    def _reserve_pool(self) -> None:
-        """As many pages as every rank can hold. The communicators have taken their memory by now."""
-        sizing, options = self.sizing, self.sizing.options
-        if options.kv_cache_memory is None:
-            on_device = sizing.kv_budget(devices.free_memory(self.device, self.mesh.ranks_on_device))
-        else:
-            on_device = parse_size(options.kv_cache_memory)
-        on_host = parse_size(options.kv_offload_memory or 0)
-        if options.kv_offload and options.kv_offload_memory is None:
-            free = devices.free_memory(torch.device("cpu"), self.mesh.ranks_on_host)
-            on_host = max(0, free - on_device) if self.device.type == "cpu" else free
-        budgets = zip(*self._control.all_gather([on_device, on_host]), strict=True)
-        resident, offloaded = (min(budget) // sizing.page_bytes for budget in budgets)
-        self.pages = resident + offloaded
-        with self._control.together(), devices.on_out_of_memory(self._pool_does_not_fit):
-            self.pool = PagePool(
-                self.page_shape, self.ring.encoding, self.device, resident, offloaded, sizing.parcel
-            )
+        return self.kernels.paged.capturable and self.mesh.capturable and self.pool.resident > 0
 
     def _forward(self, batch: ForwardBatch) -> ForwardOutput:
         rank, ranks = self.mesh.ring.rank, self.mesh.ring.size
@@ -210,7 +160,7 @@ class ModelRunner:
     def _rotate(self, batch: ForwardBatch) -> ForwardOutput:
         (append,) = batch.appends
         step = RotatingStep(
-            append, self._model, self.ring, self.sizing, self._sparse_kernel if batch.sparse else None
+            append, self._model, self.ring, self.sizing, self.kernels.sparse if batch.sparse else None
         )
         logits, (table,) = self._read(batch.appends, step.output_rows, step.run())
         scores, blocks = [], (0, 0)
@@ -241,7 +191,7 @@ class ModelRunner:
 
     def _files(self, command: Save | Restore, length: int) -> KVFiles:
         ring = self.mesh.ring
-        shard = Shard(pages_from(command.pages), length, self.page_shape.page_size, ring.rank, ring.size)
+        shard = Shard(pages_from(command.pages), length, self.pool.shape.page_size, ring.rank, ring.size)
         return KVFiles(self.pool, shard, Path(command.folder), command.salt)
 
     def _figures(self) -> dict[str, float]:
@@ -255,23 +205,6 @@ class ModelRunner:
             "busy_seconds": self._busy_seconds,
             "wait_seconds": sum(transport.wait_seconds() for transport in transports),
         }
-
-    def _weights_do_not_fit(self) -> InputError:
-        return InputError(
-            f"Out of memory on {self.device} for {format_size(self.sizing.weight_bytes)} of weights. "
-            "Free the device, or use --tensor-parallel, a 16-bit --dtype or a smaller model."
-        )
-
-    def _pool_does_not_fit(self) -> InputError:
-        flags = (
-            "--kv-cache-memory or --kv-offload-memory"
-            if self.sizing.options.kv_offload
-            else "--kv-cache-memory"
-        )
-        return InputError(
-            f"Out of memory for {format_size(self.pages * self.sizing.page_bytes)} of KV cache, "
-            f"which is reserved at the start. Lower {flags}."
-        )
 
     def _step_does_not_fit(self) -> RingError:
         return RingError(

@@ -22,7 +22,7 @@ from ringattn.ops.transfer import upload
 
 def self_test(runner: ModelRunner) -> float:
     """The largest error against plain attention, of KV that rotates and of queries that move."""
-    ring, size = runner.ring, runner.page_shape.page_size
+    ring, size = runner.ring, runner.pool.shape.page_size
     rank, ranks, scale = ring.transport.rank, ring.transport.size, runner.sizing.arch.head_dim**-0.5
     blocks = ranks * -(-101 // size)
     length = blocks * size
@@ -35,14 +35,14 @@ def self_test(runner: ModelRunner) -> float:
     mine, own_blocks = layout.positions(rank), layout.blocks[rank]
     rotated = _attend(runner, q[mine], kv[mine], plan_whole(layout, rank, 64))
 
-    pool = empty_pages(len(own_blocks), runner.page_shape, ring.encoding, runner.device)
+    pool = empty_pages(len(own_blocks), runner.pool.shape, ring.encoding, runner.device)
     pool.copy_(kv[mine].view(pool.shape))
     readers = Readers([range(length - 3, length)], [0], size)
     entries = Entries(np.zeros_like(own_blocks), own_blocks, np.arange(len(own_blocks)))
     work = WorkList(
-        *upload(build_work_list(readers, entries, None, runner.paged_kernel.split), runner.device)
+        *upload(build_work_list(readers, entries, None, runner.kernels.paged.split), runner.device)
     )
-    moved = ring.join(runner.paged_kernel.attend(q[-3:], pool, work, None, scale))
+    moved = ring.join(runner.kernels.paged.attend(q[-3:], pool, work, None, scale))
     return float(torch.cat((rotated - expected[mine], moved - expected[-3:])).abs().max())
 
 

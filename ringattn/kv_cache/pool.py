@@ -57,6 +57,7 @@ class PagePool:
         parcel: int,
     ) -> None:
         self.shape, self.encoding, self.device, self.resident = shape, encoding, device, resident
+        self.pages = resident + offloaded
         # One page more takes the writes that this rank does not keep, so that all steps write alike.
         self.spare_page = resident
         self.layers = [empty_pages(resident + 1, shape, encoding, device) for _ in range(shape.layers)]

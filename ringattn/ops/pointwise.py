@@ -82,19 +82,25 @@ def compile_pointwise(**settings: Any) -> Pointwise:
 
 @cache
 def pointwise_for(device: torch.device, dtype: torch.dtype) -> Pointwise:
-    if device.type != "cuda":
-        from ringattn.ops import pointwise_numba  # here, since a GPU's host need not have numba
-
-        if dtype not in pointwise_numba.DTYPES:
-            return Pointwise()
-        return Pointwise(add_norm=pointwise_numba.add_norm, rotate=pointwise_numba.rotate)
+    """The device's fused steps, if a trial shows that they work."""
     try:
-        compiled = compile_pointwise(
-            options={"online_softmax": False}
-        )  # it warns of a softmax over few ranks
-        probe = torch.linspace(-3, 3, 5 * 16, device=device).view(5, 16)
-        torch.testing.assert_close(compiled.swiglu(probe), swiglu(probe), atol=1e-4, rtol=1e-4)
-    except Exception as error:  # most often a host without the C compiler that Triton needs
-        log.warning("Norm, RoPE, SwiGLU and merge run unfused, because torch.compile failed: %s", error)
+        fused = _fused(device, dtype)
+        residual, update = torch.linspace(-3, 3, 2 * 5 * 16, device=device).view(2, 5, 16).to(dtype)
+        trial = residual, update, update[0], 1e-5
+        error = float((fused.add_norm(*trial)[1] - add_norm(*trial)[1]).abs().max())
+        if not error < 0.1:
+            raise ArithmeticError(f"an error of {error:.2g}")
+    except Exception as error:  # Triton needs a C compiler, and numba a folder for its cache
+        log.warning("Norm, RoPE, SwiGLU and merge run unfused, because their compiler failed: %s", error)
         return Pointwise()
-    return compiled
+    return fused
+
+
+def _fused(device: torch.device, dtype: torch.dtype) -> Pointwise:
+    if device.type == "cuda":
+        return compile_pointwise(options={"online_softmax": False})  # it warns of a softmax over few ranks
+    from ringattn.ops import pointwise_numba  # here, since a GPU's host need not have numba
+
+    if dtype not in pointwise_numba.DTYPES:
+        return Pointwise()
+    return Pointwise(add_norm=pointwise_numba.add_norm, rotate=pointwise_numba.rotate)

@@ -27,7 +27,7 @@ def pretend_cuda(monkeypatch, llama):  # transformers must look for flash-attn b
     standins.install(monkeypatch)
     monkeypatch.setattr(choice, "candidates", lambda device, dtype: CUDA_KERNELS)
     monkeypatch.setitem(choice.LOADERS, "cudnn", partial(cuda.cudnn, (256, 128), (512, 256, 128)))
-    monkeypatch.setattr("ringattn.engine.model_runner.choose_kernel", choose)
+    monkeypatch.setattr("ringattn.engine.startup.choose_kernel", choose)
 
 
 def test_the_reference_is_attention():
@@ -113,7 +113,7 @@ def test_merging_extreme_blocks_gives_the_dominant_one(order):
 def test_compiled_steps_do_not_compile_again_for_new_lengths(llama, monkeypatch):
     counter = CompileCounter()
     monkeypatch.setattr(
-        "ringattn.engine.model_runner.pointwise_for", lambda *_: pointwise.compile_pointwise(backend=counter)
+        "ringattn.engine.startup.pointwise_for", lambda *_: pointwise.compile_pointwise(backend=counter)
     )
     with open_engine(llama) as engine:
         engine.warm_up()

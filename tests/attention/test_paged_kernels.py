@@ -1,6 +1,7 @@
 """The kernels over pages, against torch's attention over each sequence alone."""
 
 import json
+import platform
 import subprocess
 import sys
 
@@ -45,6 +46,20 @@ def test_cpu_kernels_equal_attention(make_kernel, seed, page_size, group, kind, 
     assert kernel_error(make_kernel, seed, page_size, group, dim, dtype, quantized, window) < tolerance
 
 
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_the_numba_kernel_is_right_at_either_vector_width_without_vector_instructions(lanes):
+    code = (
+        "import torch; from tests.helpers.pages import kernel_error; "
+        "from ringattn.attention.backends.paged_numba import LANES, kernel; "
+        "print(LANES, kernel_error(kernel, 0, 5, 3, 48, torch.bfloat16, window=99))"
+    )
+    cpu = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+avx512f,-avx512f" if lanes == 16 else ""}
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=ENVIRONMENT | cpu, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert [float(number) for number in done.stdout.split()] == pytest.approx([lanes, 0], abs=1e-4)
+
+
 def test_an_odd_head_size_runs_on_the_reference(tmp_path, caplog):
     folder, tokens = make_model(tmp_path, head_dim=12), random_tokens(30)
     with LLM(folder, **SMALL_STEPS) as llm:
@@ -54,13 +69,13 @@ def test_an_odd_head_size_runs_on_the_reference(tmp_path, caplog):
 
 def test_a_wrong_kernel_is_passed_over(llama, monkeypatch, caplog):
     with open_engine(llama) as engine:
-        assert engine.core.executor.runner.paged_kernel.name == "numba"
+        assert engine.core.executor.runner.kernels.paged.name == "numba"
     attend = paged_numba.attend
     monkeypatch.setattr(
         paged_numba, "attend", lambda q, pool, work, _, scale: attend(q, pool, work, None, scale)
     )
     with open_engine(llama) as engine:
-        assert engine.core.executor.runner.paged_kernel.name == "torch"
+        assert engine.core.executor.runner.kernels.paged.name == "torch"
     assert "against the reference" in caplog.text
 
 

@@ -131,6 +131,14 @@ def test_naming_a_document_gives_the_tokens_of_sending_it(smol, ending, question
     assert (continued if raw else chat)[:490] == prefix.tokens[:490].tolist() and len(prefix.tokens) > 490
 
 
+def test_questions_share_their_documents_array(smol):
+    prefix = DocumentPrefix.of(smol, "Words and more words. " * 300, raw=True)
+    numbered = DocumentPrefix.of(smol, prefix.tokens)
+    for document, question in ((prefix, "Why?"), (prefix, [5, 6]), (numbered, "Why?")):
+        tokens = document.prompt_tokens(smol, question)
+        assert tokens.head is document.tokens and len(tokens.tail) < 16
+
+
 def test_a_templates_date_stays_that_of_the_document(chatty, tmp_path, monkeypatch):
     folder = shutil.copytree(chatty, tmp_path / "model")
     template = folder / "chat_template.jinja"

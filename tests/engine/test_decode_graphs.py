@@ -31,7 +31,7 @@ def run_with_graphs(folder, options, failing_rank=None):
             kernel, attend=lambda q, pool, work, *rest: attend(q, pool, *rest, *work), capturable=True
         )
 
-    patch.setattr("ringattn.engine.model_runner.pointwise_for", lambda *_: Pointwise())
+    patch.setattr("ringattn.engine.startup.pointwise_for", lambda *_: Pointwise())
     patch.setattr(paged_choice, "_load", capturable)
     for name in ("all_gather", "all_reduce"):
         patch.setattr(Transport, name, standins.recorded(getattr(Transport, name)))

@@ -65,7 +65,7 @@ def kernel_error(make_kernel, seed, page_size, group, dim, dtype, quantized=Fals
         scores = (queries @ k.repeat_interleave(group, 0).mT * 0.2).masked_fill(~mask, -torch.inf)
         expected.append(torch.cat((out, scores.logsumexp(-1, keepdim=True)), -1).transpose(0, 1))
 
-    kernel = make_kernel(heads, kv_heads, dim)
+    kernel = make_kernel(heads, kv_heads, dim, dtype)
     work = build_work_list(batch.readers, batch.entries, window, kernel.split)
     padded = IndexBuffer([len(array) + 10 for array in work], device)
     padded.fill(work)

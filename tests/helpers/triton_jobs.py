@@ -32,7 +32,7 @@ def interpret():
         ]
     ):
         dtype = case[3]
-        error = kernel_error(partial(paged_triton.kernel, dtype=dtype, cores=4), seed, *case)
+        error = kernel_error(partial(paged_triton.kernel, cores=4), seed, *case)
         errors[str(case)] = error / (1e-4 if dtype == torch.float32 else 5e-3)
     encoding = Encoding(torch.float16)
     like = empty_pages(2, PageShape(1, 64, range(2), 64), encoding, torch.device("cpu"))

@@ -2,11 +2,13 @@
 
 import gc
 import sys
+from random import Random
 from types import SimpleNamespace
 
 import pytest
 import torch
 from pytest import approx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.capacity import KV_HEAVY, STEPS, capped
 from benchmarks.common import dummy_model
@@ -91,6 +93,37 @@ def test_int8_documents_load_in_int8_engines_only(llama, tmp_path):
     assert load(llama, tmp_path / "kv", int8)[:2] == (101, cold)
     with pytest.raises(InputError, match="other kv_cache_dtype"):
         load(llama, tmp_path / "kv")
+
+
+class Allocations(TorchDispatchMode):
+    """The most bytes of any tensor that is made."""
+
+    most = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        is_new = not function.is_view and not function._schema.is_mutable
+        if isinstance(result, torch.Tensor) and is_new:
+            self.most = max(self.most, result.nbytes)
+        return result
+
+
+def test_twenty_long_prompts_fit_the_pool_and_allocate_no_kv(llama):
+    random, options = Random(0), {"block_size": 16, "chunk_size": 64, "kv_cache_memory": TOKEN_BYTES * 1312}
+    with (
+        LLM(llama, **SMALL_STEPS | options, attention_backend="torch-cpu") as llm,
+        Allocations() as allocations,
+    ):
+        outs = [llm.generate(random_tokens(random.randrange(20, 1300), n), max_tokens=2) for n in range(20)]
+        assert llm.reports()[0].kv_tokens == 1312
+    one_layer = max(out.prompt_tokens for out in outs) * TOKEN_BYTES // 2
+    assert 0 < allocations.most < one_layer / 4  # a parcel, whatever the length
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="others may grant any amount of address space")
+def test_a_pool_that_does_not_fit_is_refused_at_the_start(llama):
+    with pytest.raises(InputError, match=r"reserved at the start\. Lower --kv-cache-memory"):
+        LLM(llama, device="cpu", kv_cache_memory="900000TiB")
 
 
 def under_pressure(folder, prompts, resident):

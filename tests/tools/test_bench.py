@@ -47,7 +47,7 @@ def test_weak_scaling_with_a_trace(cli, llama, tmp_path):
 
 def test_a_wrong_ring_is_never_timed(cli, llama, tmp_path, monkeypatch):
     forgetful = pointwise.Pointwise(merge=lambda *_: None)
-    monkeypatch.setattr("ringattn.engine.model_runner.pointwise_for", lambda *_: forgetful)
+    monkeypatch.setattr("ringattn.engine.startup.pointwise_for", lambda *_: forgetful)
     status, out, err = cli("bench", "--model", llama, *SMALL, "--lengths=9", "--output", tmp_path)
     assert (status, out) == (1, "") and "self-test failed" in err
 

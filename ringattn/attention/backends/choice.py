@@ -107,7 +107,7 @@ def prove_sparse(
     for rows, columns, outliers in ((3, 5, 0), (4, 2, 0), (3, 70, 2), (4, 90, 2)):
         q, k, v = _operands(rows * size, columns * (outliers or size), heads, kv_heads, dim, dtype, generator)
         since = torch.randint(-size, 2 * size, (kv_heads, rows, columns), generator=generator, device=device)
-        since = since.clamp(0, size) if gradual else (since > 0) * size
+        since = since.clamp(0, size) if gradual else torch.where(since > 0, size, 0)
         if not outliers:
             since[:, 1, 1], since[:, 1, 2:] = OWN_BLOCK, size
         scale, blocks = 2 * dim**-0.5, Blocks(since, size, gradual, outliers)

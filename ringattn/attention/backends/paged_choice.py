@@ -35,7 +35,7 @@ def _load(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, d
         return paged_triton.kernel(heads, kv_heads, dim, dtype, cores)
     from ringattn.attention.backends import paged_numba
 
-    return paged_numba.kernel(heads, kv_heads, dim)
+    return paged_numba.kernel(heads, kv_heads, dim, dtype)
 
 
 def prove(kernel: PagedKernel, like: Tensor, encoding: Encoding, heads: int, dim: int) -> None:

@@ -19,6 +19,7 @@ from ringattn.attention.backends.contract import NO_KEYS
 from ringattn.attention.backends.paged import PagedKernel
 from ringattn.attention.backends.vectors import (
     LANES,
+    LOADS_FLOAT16,
     Vector,
     add,
     exp2,
@@ -59,7 +60,9 @@ class _Pool(NamedTuple):
     head_stride: int
 
 
-def kernel(heads: int, kv_heads: int, dim: int) -> PagedKernel:
+def kernel(heads: int, kv_heads: int, dim: int, dtype: torch.dtype) -> PagedKernel:
+    if dtype == torch.float16 and not LOADS_FLOAT16:
+        raise NotImplementedError("this CPU has no instructions for float16")
     if dim % LANES:
         raise NotImplementedError(f"it needs a head size that {LANES} divides")
     threads = torch.get_num_threads()

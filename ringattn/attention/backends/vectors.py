@@ -13,6 +13,7 @@ from numba.extending import intrinsic, models, register_model
 
 _FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 LANES = 16 if "+avx512f" in _FEATURES else 8
+LOADS_FLOAT16 = "+f16c" in _FEATURES or "x86" not in binding.get_process_triple()
 
 _INT = ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)

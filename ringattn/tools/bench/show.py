@@ -31,7 +31,7 @@ def show(results: Results, figure: Figure) -> None:
                 [row for row in rows if (row["series"], row["oversubscribed"]) == (series, flag)]
                 for flag in (False, True)
             )
-            label = f"{series:,} tokens" + " a rank" * weak
+            label = f"{series:,} tokens a rank" if weak else f"{series:,} tokens"
             (line,) = axes.plot(*_points(fair), "o-", label=label)
             ideal = [row["tokens_per_s"] / row["efficiency"] for row in fair]
             axes.plot(_points(fair)[0], ideal, ":", *_points(crowded), "x", color=line.get_color())
