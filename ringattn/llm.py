@@ -2,8 +2,9 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
@@ -136,19 +137,20 @@ class LLM:
         return [Document(**facts) for facts in listed]
 
     def delete_document(self, document: Document | str) -> None:
-        self._between_steps(lambda: self._store.delete(_id(document)))
+        self._on_rank_0(lambda: self._engine.call(self._store.delete, _id(document)))
 
     def save_document(self, document: Document | str, folder: str | os.PathLike[str]) -> None:
         """Write the document and its KV to a new folder, which every rank must see."""
-        self._between_steps(lambda: self._store.save(_id(document), Path(folder)))
+        self._on_rank_0(lambda: self._engine.call(self._store.save, _id(document), Path(folder)))
 
     def load_document(self, folder: str | os.PathLike[str]) -> Document:
         """Pin a saved document, on any number of ranks."""
-        return Document(**self._between_steps(lambda: asdict(self._store.load(Path(folder)).document)))
+        facts = self._on_rank_0(lambda: asdict(self._engine.call(self._store.load, Path(folder)).document))
+        return Document(**facts)
 
     def reports(self) -> list[RankReport]:
         """Each rank's share of the KV cache, the bytes that it has sent, and its peak memory."""
-        gathered = self._between_steps(lambda: [asdict(report) for report in self._engine.core.reports()])
+        gathered = self._on_rank_0(lambda: list(map(asdict, self._engine.call(self._engine.core.reports))))
         return [RankReport(**figures) for figures in gathered]
 
     def reset_prefix_cache(self) -> None:
@@ -188,16 +190,20 @@ class LLM:
             options, call = SamplingOptions.of(sampling), object()
             inputs = given.tolist() if hasattr(given, "tolist") else given
             is_list = isinstance(inputs, list | tuple) and len(inputs) > 0 and is_one(inputs[0])
-            prompts = _tokenize_each(inputs, tokenize) if is_list else [tokenize(inputs)]
-            outputs = self._engine.run([Request(prompt, options, call=call) for prompt in prompts])
+
+            def checked_request(one: Any) -> Request:
+                request = Request(tokenize(one), options, call=call)
+                self._engine.core.check_request(request)
+                return request
+
+            outputs = self._engine.run(
+                _each(inputs, checked_request) if is_list else [checked_request(inputs)]
+            )
             completions = [vars(output.completion()) for output in outputs]
             return completions if is_list else completions[0]
 
         result = self._on_rank_0(complete)
         return [Completion(**facts) for facts in result] if isinstance(result, list) else Completion(**result)
-
-    def _between_steps(self, call: Callable[[], T]) -> T:
-        return self._on_rank_0(lambda: self._engine.call(call))
 
     def _on_rank_0(self, call: Callable[[], T]) -> T:
         """Runs `call` on rank 0 while the others serve it. Its result, or its error, reaches them all."""
@@ -224,15 +230,18 @@ def _is_prompt(item: Any) -> bool:
     return isinstance(item, str | list | tuple | range) or getattr(item, "ndim", 0) > 0
 
 
-def _tokenize_each(inputs: Sequence[Any], tokenize: Callable[[Any], TokenIds]) -> list[TokenIds]:
-    prompts = []
+def _each(inputs: Sequence[Any], make_request: Callable[[Any], Request]) -> list[Request]:
+    """They arrive together, once the last is tokenized."""
+    requests = []
     for index, one in enumerate(inputs):
         try:
-            prompts.append(tokenize(one))
+            requests.append(make_request(one))
         except InputError as error:
             raise type(error)(f"Item {index} of the list: {error}") from None
-    return prompts
+    return [replace(request, arrived_at=time.perf_counter()) for request in requests]
 
 
 def _id(document: Document | str) -> str:
+    if not isinstance(document, Document | str):
+        raise InputError(f"A document is named by a Document or by its id, not by {document!r:.100}.")
     return document.id if isinstance(document, Document) else document

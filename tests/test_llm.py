@@ -69,6 +69,17 @@ def test_a_bad_item_of_a_list_is_named_and_nothing_runs(llm):
     assert llm.reports()[0].kv_tokens == 0
 
 
+def test_a_wrong_argument_harms_no_open_stream(llm):
+    whole = llm.generate("Once", max_tokens=30, ignore_eos=True).text
+    pieces = llm.stream("Once", max_tokens=30, ignore_eos=True)
+    first = next(pieces)
+    with pytest.raises(TypeError):
+        llm.load_document(None)
+    with pytest.raises(InputError, match="named by"):
+        llm.delete_document([])
+    assert first + "".join(pieces) == whole
+
+
 def test_seeds_repeat(llm):
     first, again, other = (
         llm.generate(PROMPT, temperature=1.5, seed=seed, max_tokens=12) for seed in (1, 1, 2)
@@ -99,6 +110,8 @@ def test_a_prompt_past_the_kv_budget_says_what_to_change(llama):
     with LLM(llama, kv_cache_memory="16KiB", **SMALL_STEPS) as llm:
         with pytest.raises(InputError, match="more ranks"):
             llm.generate(random_tokens(40), max_tokens=1)
+        with pytest.raises(InputError, match="Item 1 of the list: 40 prompt tokens"):
+            llm.generate([PROMPT, random_tokens(40)], max_tokens=1)
         assert llm.generate(PROMPT, max_tokens=4).token_ids == expected_greedy(llama, PROMPT, 4)
 
 

@@ -1,10 +1,12 @@
 """Which sequences hold pages: who enters, who gives way, and who must wait."""
 
+import math
 from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
 
 from ringattn.attention.chunking import Chunking
 from ringattn.engine.kv_manager import Demand, KVCacheManager, PageTable
-from ringattn.engine.prefix_cache import Fidelity
+from ringattn.engine.prefix_cache import Fidelity, Match
 from ringattn.engine.request_queue import RequestQueue
 from ringattn.engine.sequence import Sequence
 
@@ -17,8 +19,7 @@ class Admission:
         self.waiting = RequestQueue()
         self.running: dict[Sequence, PageTable] = {}  # in the order in which they entered
         self.refused: list[Sequence] = []  # even alone, they would not fit beside the documents
-        # The head of the queue when it last found too few pages, and how many were available then.
-        self._short_of_pages: tuple[Sequence, int] | None = None
+        self._short_of_pages: set[Sequence] = set()  # not worth another look until some are released
 
     def demand(self, sequence: Sequence) -> Demand:
         prefill = self._chunking.prefill(len(sequence.request.prompt), len(sequence.generated))
@@ -32,17 +33,18 @@ class Admission:
         """Gives each sequence a page for its next token. When they run out, the youngest gives way."""
         for sequence, table in list(self.running.items()):
             while sequence in self.running and not self._kv.grow(table):
-                self.preempt(_youngest(list(self.running)))
+                self.preempt(_by_age(self.running)[-1])
 
     def admit(self) -> None:
-        """The head of the queue holds up the rest, so that small requests cannot starve a large one."""
-        while sequence := self.waiting.next(Counter(other.request.call for other in self.running)):
-            if len(self.running) < self._max_num_seqs and self._consider(sequence):
-                continue
-            victim = self._beyond_fair_share(sequence)
-            if victim is None:
+        """One that is short of pages holds up all that arrived after it, so that they cannot starve it."""
+        before = math.inf
+        while sequence := self.waiting.next(self._running_by_call(), before):
+            if self._is_full and next(self._beyond_fair_share(sequence), None) is None:
                 return
-            self.preempt(victim)
+            if sequence not in self._short_of_pages:
+                self._consider(sequence)
+            if sequence in self._short_of_pages:
+                before = sequence.request.arrived_at
 
     def preempt(self, sequence: Sequence) -> None:
         """It resumes later, from whatever of its KV is still cached."""
@@ -51,34 +53,40 @@ class Admission:
 
     def leave(self, sequence: Sequence) -> PageTable:
         """Takes it out of the batch. The caller releases or pins its table."""
-        sequence.table, self._short_of_pages = None, None
+        sequence.table = None
+        self.pages_were_released()
         return self.running.pop(sequence)
 
-    def _consider(self, sequence: Sequence) -> bool:
-        """Whether the queue can move on: the sequence has entered, was refused, or awaits its prefix."""
-        available = int(self._kv.allocator.available.sum())
-        if (
-            self._short_of_pages
-            and self._short_of_pages[0] is sequence
-            and available <= self._short_of_pages[1]
-        ):
-            return False
+    def pages_were_released(self) -> None:
+        self._short_of_pages.clear()
+
+    @property
+    def _is_full(self) -> bool:
+        return len(self.running) >= self._max_num_seqs
+
+    def _running_by_call(self) -> Counter[Hashable]:
+        return Counter(sequence.request.call for sequence in self.running)
+
+    def _consider(self, sequence: Sequence) -> None:
+        """The sequence awaits its prefix, enters, is refused, has others give way, or is short of pages."""
         demand = self.demand(sequence)
         match = self._kv.match(demand)
         sequence.awaited = self._prefix_on_its_way(demand, match.length)
         if sequence.awaited:
-            return True
-        if table := self._kv.admit(demand, match):
+            return
+        if not self._is_full and (table := self._kv.admit(demand, match)):
+            self.waiting.remove(sequence)
             sequence.table = self.running[sequence] = table
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = table.length
-        elif self._kv.fits_beside_documents(demand):
-            self._short_of_pages = sequence, available
-            return False
-        else:
+        elif not self._kv.fits_beside_documents(demand):
+            self.waiting.remove(sequence)
             self.refused.append(sequence)
-        self.waiting.remove(sequence)
-        return True
+        elif victims := self._enough_to_let_in(sequence, demand, match):
+            for victim in victims:
+                self.preempt(victim)
+        else:
+            self._short_of_pages.add(sequence)
 
     def _prefix_on_its_way(self, demand: Demand, cached: int) -> tuple[Sequence, int] | None:
         """A running sequence that will soon have computed much more of these tokens, and how many."""
@@ -96,14 +104,26 @@ class Admission:
                     return other, coming
         return None
 
-    def _beyond_fair_share(self, newcomer: Sequence) -> Sequence | None:
-        """The youngest sequence of the largest call, if that would still run as many as the newcomer's."""
-        counts = Counter(sequence.request.call for sequence in self.running)
-        for call, count in counts.most_common(1):
-            if count - 1 > counts[newcomer.request.call]:
-                return _youngest([sequence for sequence in self.running if sequence.request.call == call])
-        return None
+    def _enough_to_let_in(self, newcomer: Sequence, demand: Demand, match: Match) -> list[Sequence]:
+        """Those that should give way to it. None do in vain, as they would if they shared their pages."""
+        missing, victims = self._kv.missing_pages(demand, match), []
+        for victim in self._beyond_fair_share(newcomer):
+            victims.append(victim)
+            missing -= self._kv.pages_freed_for(match, self.running[victim])
+            if missing <= 0:
+                return victims
+        return []
+
+    def _beyond_fair_share(self, newcomer: Sequence) -> Iterator[Sequence]:
+        """The youngest of the largest call, in turn, while it keeps as many as the newcomer's would have."""
+        calls: dict[Hashable, list[Sequence]] = {newcomer.request.call: []}
+        for sequence in _by_age(self.running):
+            calls.setdefault(sequence.request.call, []).append(sequence)
+        share = len(calls[newcomer.request.call]) + 1
+        while len(largest := max(calls.values(), key=len)) > share:
+            yield largest.pop()
 
 
-def _youngest(sequences: list[Sequence]) -> Sequence:
-    return max(reversed(sequences), key=lambda sequence: sequence.request.arrived_at)
+def _by_age(sequences: Iterable[Sequence]) -> list[Sequence]:
+    """The oldest first."""
+    return sorted(sequences, key=lambda sequence: sequence.request.arrived_at)

@@ -32,7 +32,7 @@ class BlockingEngine:
         if executor.runner.device.type == "cuda":
             self.warm_up()
 
-    def call(self, function: Callable[[], T]) -> T:
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Runs `function`, which may use the core, between two steps."""
         with self.lock:
             was_in_order, self._in_order = self._in_order, False
@@ -41,7 +41,7 @@ class BlockingEngine:
             while self._abandoned:
                 self.core.abort(self._abandoned.popleft())
             try:
-                result = function()
+                result = function(*arguments)
             except InputError:
                 self._in_order = True
                 raise
@@ -69,7 +69,7 @@ class BlockingEngine:
             return delta
 
         try:
-            self.call(lambda: self._add(requests, inbox))
+            self.call(self._add, requests, inbox)
             with progress_bar("Prefill", shown=total > self.core.sizing.chunking.batch_tokens) as show:
                 while True:
                     delta = receive()

@@ -124,6 +124,10 @@ class EngineCore:
         demand = self.scheduler.admission.demand(self._new_sequence(request))
         demand = demand._replace(reusable=len(demand.tokens))
         table = self.kv.admit(demand, self.kv.match(demand), copies=False)
+        if table is None and self.kv.fits_beside_documents(demand):
+            raise NoRoomError(
+                "Running requests hold the pages that this needs. Try again once they have ended."
+            )
         if table is None:
             raise self._no_room()
         try:

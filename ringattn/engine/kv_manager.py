@@ -73,31 +73,30 @@ class KVCacheManager:
         shared = self._whole_pages(self.match(demand))
         return needed - int(np.count_nonzero(self.allocator.pins[shared])) <= room
 
+    def missing_pages(self, demand: Demand, match: Match) -> int:
+        """How many pages that are in use would have to be released for it to enter, if positive."""
+        shared_in_use = np.count_nonzero(self.allocator.references[self._whole_pages(match)])
+        return int(self._chunking.blocks(len(demand.tokens)) - shared_in_use - self.allocator.available.sum())
+
+    def pages_freed_for(self, match: Match, table: PageTable) -> int:
+        """What the sequence with this match would gain if `table` were released."""
+        others = table.pages[common_length(table.pages, self._whole_pages(match)) :]
+        return int(np.count_nonzero(self.allocator.references[others] == 1))
+
     def admit(self, demand: Demand, match: Match, copies: bool = True) -> PageTable | None:
         """A table with pages for all of the demand's tokens; None if those in use leave too few.
 
         A page that holds only some of the right tokens is copied, since the sequence will write to it.
         """
-        shared = self._whole_pages(match)
-        unused = int(np.count_nonzero(self.allocator.references[shared] == 0))
-        if self._chunking.blocks(len(demand.tokens)) - len(shared) + unused > self.allocator.available.sum():
+        if self.missing_pages(demand, match) > 0:
             return None
-        start = len(shared) * self._page_size
-        # Sparse steps need whole blocks.
-        partial = self._partial_page(demand, match) if copies and not self._chunking.sparse else None
-        table = PageTable(demand, shared, start, self.cache.end_of(match))
+        shared = self._whole_pages(match)
+        table = PageTable(demand, shared, len(shared) * self._page_size, self.cache.end_of(match))
         self.allocator.share(shared)
-
-        first_owner = []
-        if partial and self.allocator.available[partial[0] % self.allocator.ranks]:
-            source, table.length = partial
-            first_owner = [source % self.allocator.ranks]
-        loads = self._loads(shared)
-        for rank in first_owner:
-            loads[rank] += 1
-        self._extend(table, first_owner + self._chunking.deal(table.length, demand.prefill, loads))
-        if first_owner:
-            table.page_copy = (source, int(table.pages[len(shared)]))
+        # Sparse steps need whole blocks.
+        if copies and self.caching and not self._chunking.sparse:
+            self._copy_next_page(table, match)
+        self._extend(table, self._chunking.deal(table.length, demand.prefill, self._loads(table.pages)))
         self._writers.append(table)
         return table
 
@@ -141,7 +140,9 @@ class KVCacheManager:
         tokens = demand.tokens
         twins = (table.demand.tokens for table in self._pinned if table.length == len(tokens))
         if not any(tokens.common_length(twin) == len(tokens) for twin in twins):
-            self.cache.discard(tokens, demand.limits(len(tokens)))
+            # A long question may have had other frequencies than its document.
+            for rope_length in {node.kind.rope_length for node in self.cache.root.children}:
+                self.cache.discard(tokens, demand._replace(rope_length=rope_length).limits(len(tokens)))
 
     def rebuild(self, keep: list[PageTable]) -> None:
         """Forgets all but these pinned tables. It trusts nothing that an interrupted call has left."""
@@ -162,27 +163,27 @@ class KVCacheManager:
     def _whole_pages(self, match: Match) -> Pages:
         return match.pages(self._page_size)[: match.length // self._page_size]
 
-    def _partial_page(self, demand: Demand, match: Match) -> tuple[int, int] | None:
-        """The page that best continues the match's whole pages, and the position up to which it does."""
-        block, offset = divmod(match.length, self._page_size)
-        start = block * self._page_size
-        best = (int(match.pages(self._page_size)[block]), match.length) if offset else None
-        if not self.caching:
-            return None
+    def _copy_next_page(self, table: PageTable, match: Match) -> None:
+        """Of the pages that could follow the table's whole ones, the one with the most right tokens."""
+        start, block, demand = table.length, len(table.pages), table.demand
+        sources = {}  # by the position up to which each is right
+        if match.length > start:
+            sources[match.length] = int(match.pages(self._page_size)[block])
         # The cache gets a running sequence's last page only when that sequence ends.
-        node = self.cache.end_of(match)
         wanted = demand.tokens.between(start, min(start + self._page_size, demand.reusable))
         for writer in self._writers:
-            if (
-                writer.node is node
-                and writer.demand.rope_length == demand.rope_length
-                and not writer.page_copy
-            ):
+            if writer.node is table.node and writer.demand.rope_length == demand.rope_length:
                 written = writer.demand.tokens.between(start, min(writer.length, start + self._page_size))
-                stop = start + common_length(written, wanted)
-                if stop > (best[1] if best else start):
-                    best = int(writer.pages[block]), stop
-        return best
+                if not writer.page_copy and (same := common_length(written, wanted)):
+                    sources[start + same] = int(writer.pages[block])
+        if not sources:
+            return
+        stop, source = max(sources.items())
+        rank = source % self.allocator.ranks
+        if self.allocator.available[rank]:
+            # This may evict the source. Its KV lasts all the same, since copies come first in a step.
+            self._extend(table, [rank])
+            table.length, table.page_copy = stop, (source, int(table.pages[block]))
 
     def _loads(self, pages: Pages) -> list[float]:
         """A sequence's pages on each rank. The fraction breaks ties in favour of the emptier pool."""

@@ -29,14 +29,14 @@ class RequestQueue:
         if not line:
             del self._lines[sequence.request.call]
 
-    def next(self, running: Counter[Hashable]) -> Sequence | None:
-        """The oldest head among the calls that have the fewest sequences running.
+    def next(self, running: Counter[Hashable], before: float) -> Sequence | None:
+        """Of the heads that arrived `before` that time, the oldest of a call with the fewest running.
 
         A call is passed over while another sequence is prefilling its head's prefix.
         """
         heads = (next(iter(line)) for line in self._lines.values())
         return min(
-            (head for head in heads if not _awaits_prefix(head)),
+            (head for head in heads if head.request.arrived_at < before and not _awaits_prefix(head)),
             key=lambda head: (running[head.request.call], head.request.arrived_at),
             default=None,
         )

@@ -57,6 +57,8 @@ class Answer:
             await self._changed.wait()
             self._changed.clear()
             self._receive()
+        if self._watcher.done():  # the client has left, and its requests were cut short
+            return Response()
         return Response(await asyncio.to_thread(self._whole), media_type="application/json")
 
     @property

@@ -80,6 +80,17 @@ def test_deleting_a_document_frees_its_own_kv_and_no_other(llama):
         assert [out.cached_tokens for out in llm.generate([chat, opening], max_tokens=1)] == [50, 39]
 
 
+def test_deleting_reaches_questions_that_had_other_frequencies(tmp_path):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "original_max_position_embeddings": 32}
+    with LLM(
+        make_model(tmp_path, rope_parameters={"rope_type": "longrope", **factors}), **SMALL_STEPS
+    ) as llm:
+        document = llm.add_document(DOCUMENT[:30])
+        llm.generate(B, document=document, **GREEDY)
+        llm.delete_document(document)
+        assert llm.reports()[0].kv_tokens == 0
+
+
 def test_a_document_that_is_deleted_in_use_goes_when_its_answer_ends(chatty):
     with LLM(chatty, **SMALL_STEPS) as llm:
         document = llm.add_document(DOCUMENT)

@@ -136,6 +136,30 @@ def test_calls_share_the_batch(llama, limit):
     assert crowd[3].token_ids == expected_greedy(llama, [6, 9, 9], 50)
 
 
+@pytest.mark.parametrize("max_num_seqs", [4, 32])
+def test_a_call_that_must_wait_for_pages_does_not_slow_an_older_one(llama, max_num_seqs):
+    def steps_of_the_older(newcomers):
+        with open_engine(llama, kv_cache_memory=TOKEN_BYTES * 500, max_num_seqs=max_num_seqs) as engine:
+            stepper = Stepper(engine)
+            older = [stepper.add([*random_tokens(260), 3 + n], 9, call="older") for n in range(16)]
+            stepper.until(lambda: older[0].token_ids)
+            for n in range(newcomers):
+                stepper.add([*random_tokens(260, 1), 3 + n], 9, call="newer")
+            steps = stepper.until(lambda: all(output.finish_reason for output in older))
+            assert stepper.finish() < 100 and not stepper.errors
+            return steps
+
+    assert steps_of_the_older(newcomers=8) <= steps_of_the_older(newcomers=0) + 1
+
+
+def test_small_requests_do_not_starve_a_large_one(llama):
+    with open_engine(llama, kv_cache_memory=TOKEN_BYTES * 100) as engine:
+        stepper, tokens = Stepper(engine), iter(range(3, 200))
+        stepper.add(random_tokens(20, 1), 9)
+        large = stepper.add(random_tokens(90), 1)
+        assert stepper.until(lambda: stepper.add([next(tokens)] * 3, 20) and large.finish_reason) < 60
+
+
 def test_requests_at_once_prefill_their_prefix_once_and_count_it_exactly(llama):
     document = random_tokens(101)
     with LLM(llama, **SMALL_STEPS | {"block_size": 8}) as llm:

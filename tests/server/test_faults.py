@@ -113,6 +113,13 @@ def test_any_bytes_of_a_sentencepiece_model_are_answered(sentencepiece):
     assert "a" + streamed == tokenizer.decode([260, *answer], skip_special_tokens=True)
 
 
+def test_a_client_may_leave_while_its_prompt_is_scored(narrow):
+    with pytest.raises(openai.APITimeoutError):
+        narrow.complete(LONG, echo=True, logprobs=1, timeout=0.5)
+    idle(narrow)
+    assert narrow.complete([5], max_tokens=1).choices and "Traceback" not in narrow.log
+
+
 def test_what_can_never_fit_is_refused_at_once(narrow):
     with pytest.raises(openai.BadRequestError, match="memory budget"):
         narrow.complete(LONG * 2, stream=True)
