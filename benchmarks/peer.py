@@ -132,6 +132,7 @@ def main():
         "--lengths", type=int, nargs="+", default=[16, 77, 333, 1001, 2048, 8192, 16384, 32768]
     )
     parser.add_argument("--decode-at", type=int, default=8192)
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"], help="of transformers")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -139,7 +140,7 @@ def main():
             options = dummy_model(folder, num_hidden_layers=args.llama_layers, vocab_size=16384)
         else:
             options = {"model": args.model, **yarn(max(*args.lengths, args.decode_at + DECODED + 1))}
-        compare(options, args.lengths, args.decode_at, file=args.file, repeats=args.repeats)
+        compare(options, args.lengths, args.decode_at, dtypes=args.dtypes, file=args.file, repeats=args.repeats)
 
 
 if __name__ == "__main__":
