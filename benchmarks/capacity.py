@@ -10,11 +10,11 @@ import tempfile
 
 from benchmarks.common import dummy_model
 
-# Nearly all of its memory is KV: 32 KiB a token and layer.
+# Nearly all of its memory is KV: 64 KiB a token and layer.
 KV_HEAVY = {"vocab_size": 256, "hidden_size": 16, "intermediate_size": 16, "head_dim": 256}
 KV_HEAVY |= {"model_type": "mistral", "sliding_window": None}  # transformers' Llama refuses this shape
 KV_HEAVY |= {"num_attention_heads": 32, "num_key_value_heads": 32}
-STEPS = {"device": "cpu", "dtype": "bfloat16", "chunk_size": 64, "query_threshold": 16, "block_size": 16}
+STEPS = {"device": "cpu", "dtype": "float32", "chunk_size": 64, "query_threshold": 16, "block_size": 16}
 
 
 def capped(cap, job, *args):
@@ -58,7 +58,7 @@ def transformers_longest(folder, most):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
     fits, fails = 0, 2 * most
     while fails - fits > most // 50:
         length = (fits + fails) // 2
@@ -95,7 +95,7 @@ def main():
         print(f"transformers: {capped(cap, 'transformers', folder, alone):,} tokens", flush=True)
 
         options = dummy_model(folder, **KV_HEAVY, num_hidden_layers=3) | STEPS | {"ranks": 2}
-        for length in (1280, 12_800):
+        for length in (640, 6400):
             out = capped(cap, "fill", options, length)
             print(f"Peak beside KV at {length:,} tokens: {(out['peak'] - out['kv']) / 2**20:.0f} MiB")
 

@@ -140,7 +140,9 @@ def main():
             options = dummy_model(folder, num_hidden_layers=args.llama_layers, vocab_size=16384)
         else:
             options = {"model": args.model, **yarn(max(*args.lengths, args.decode_at + DECODED + 1))}
-        compare(options, args.lengths, args.decode_at, dtypes=args.dtypes, file=args.file, repeats=args.repeats)
+        compare(
+            options, args.lengths, args.decode_at, dtypes=args.dtypes, file=args.file, repeats=args.repeats
+        )
 
 
 if __name__ == "__main__":

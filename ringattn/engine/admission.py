@@ -22,7 +22,7 @@ class Admission:
         self._short_of_pages: set[Sequence] = set()  # not worth another look until some are released
 
     def demand(self, sequence: Sequence) -> Demand:
-        prefill = self._chunking.prefill(len(sequence.request.prompt), len(sequence.generated))
+        prefill = self._chunking.prefill(sequence.prompt_length, len(sequence.generated))
         # A token must run for its successor to be scored or sampled.
         first_needed = sequence.unscored.start if sequence.unscored else sequence.length
         scored_sparsely = (sequence.request.score_from or sequence.length) <= prefill.sparse.stop

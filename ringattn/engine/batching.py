@@ -35,12 +35,11 @@ def to_appends(advances: list[Advance], page_size: int) -> list[Append]:
 
 def _append(advance: Advance, pages: Pages, shared: int) -> Append:
     sequence, table, new = advance
-    known = table.demand.tokens
-    tokens = (
-        known.between(new.start, new.stop).tolist() if new.start < len(known) else sequence.generated[-1:]
-    )
+    known, unscored = table.demand.tokens, sequence.unscored
+    is_prefill = new.start < table.demand.prefill.length
+    tokens = known.between(new.start, new.stop).tolist() if is_prefill else sequence.generated[-1:]
     # A token is scored by the one before it.
-    scored = range(max(sequence.unscored.start, new.start + 1), min(sequence.unscored.stop, new.stop + 1))
+    scored = range(max(unscored.start, new.start + 1), min(unscored.stop, new.stop + 1))
     return Append(
         start=new.start,
         tokens=tokens,

@@ -35,7 +35,7 @@ class OutputProcessor:
     ) -> Delta:
         """A step has run the sequence's tokens up to position `stop`."""
         sequence = self.sequence
-        self._prefilled = max(self._prefilled, min(stop, len(sequence.request.prompt)))
+        self._prefilled = max(self._prefilled, min(stop, sequence.prompt_length))
         self._blocks_kept += blocks[0]
         self._blocks_visible += blocks[1]
         sequence.scored_tokens += len(scores)

@@ -1,6 +1,7 @@
 """A request's state inside the engine core."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ringattn.engine.kv_manager import Demand, PageTable
 from ringattn.engine.request import Request
@@ -22,9 +23,13 @@ class Sequence:
     awaited: tuple["Sequence", int] | None = None  # another that is prefilling its prefix, and up to where
     deleted_documents: list[Demand] = field(default_factory=list)  # whose KV goes when this one ends
 
+    @cached_property
+    def prompt_length(self) -> int:
+        return len(self.request.prompt)
+
     @property
     def length(self) -> int:
-        return len(self.request.prompt) + len(self.generated)
+        return self.prompt_length + len(self.generated)
 
     @property
     def tokens(self) -> TokenIds:
@@ -35,4 +40,4 @@ class Sequence:
         """The positions of the prompt's tokens that are yet to be scored."""
         if self.request.score_from is None:
             return range(0)
-        return range(self.request.score_from + self.scored_tokens, len(self.request.prompt))
+        return range(self.request.score_from + self.scored_tokens, self.prompt_length)

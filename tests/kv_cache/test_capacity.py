@@ -152,8 +152,8 @@ def test_offloading_is_exact_and_keeps_both_budgets(llama, resident):
 )
 def test_four_ranks_finish_what_one_refuses_under_a_memory_cap(tmp_path):
     options, cap = dummy_model(tmp_path, **KV_HEAVY, num_hidden_layers=32) | STEPS, 720 * 2**20
-    assert "Use more ranks" in capped(cap, "fill", options, 600)["refusal"]
-    assert capped(cap, "fill", options | {"ranks": 4}, 600)["length"] == 600
+    assert "Use more ranks" in capped(cap, "fill", options, 300)["refusal"]
+    assert capped(cap, "fill", options | {"ranks": 4}, 300)["length"] == 300
 
 
 def test_host_memory_stays_locked_while_any_view_lives(monkeypatch):
