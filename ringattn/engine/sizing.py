@@ -13,10 +13,8 @@ from ringattn.models.weights import tensor_shapes
 from ringattn.ops.encoding import SCALE_BYTES
 
 LOGITS_AT_ONCE = 2**23  # elements
-RUNTIME_BYTES = {
-    "cuda": 2 * 2**30,
-    "cpu": 300 * 2**20,
-}  # an allowance for torch, and CUDA's context or Python
+# An allowance for torch, and for CUDA's context or for Python and numba.
+RUNTIME_BYTES = {"cuda": 2 * 2**30, "cpu": 380 * 2**20}
 
 _DEFAULTS = {"cuda": (8192, 1024), "cpu": (2048, 256)}  # chunk_size and query_threshold
 _CPU_SLACK = 80 * 2**20  # freed blocks that the C allocator keeps, and kernels that oneDNN compiles
