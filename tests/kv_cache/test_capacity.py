@@ -151,7 +151,7 @@ def test_offloading_is_exact_and_keeps_both_budgets(llama, resident):
     sys.platform != "linux" or torch.version.cuda, reason="the cap suits Linux and torch for CPU"
 )
 def test_four_ranks_finish_what_one_refuses_under_a_memory_cap(tmp_path):
-    options, cap = dummy_model(tmp_path, **KV_HEAVY, num_hidden_layers=32) | STEPS, 720 * 2**20
+    options, cap = dummy_model(tmp_path, **KV_HEAVY, num_hidden_layers=32) | STEPS, 900 * 2**20
     assert "Use more ranks" in capped(cap, "fill", options, 300)["refusal"]
     assert capped(cap, "fill", options | {"ranks": 4}, 300)["length"] == 300
 
