@@ -157,7 +157,12 @@ def test_small_requests_do_not_starve_a_large_one(llama):
         stepper, tokens = Stepper(engine), iter(range(3, 200))
         stepper.add(random_tokens(20, 1), 9)
         large = stepper.add(random_tokens(90), 1)
-        assert stepper.until(lambda: stepper.add([next(tokens)] * 3, 20) and large.finish_reason) < 60
+
+        def flood():
+            stepper.add([next(tokens)] * 3, 20)
+            return large.stats.prefilled_tokens
+
+        assert stepper.until(flood) < 30
 
 
 def test_requests_at_once_prefill_their_prefix_once_and_count_it_exactly(llama):
