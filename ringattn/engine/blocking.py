@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ringattn.config.sampling import SamplingOptions
 from ringattn.engine.core import EngineCore, ForwardInterrupted
 from ringattn.engine.executor import Executor
-from ringattn.engine.outputs import Completion, Delta, RequestOutput, Stats
+from ringattn.engine.outputs import Completion, Delta, RequestOutput
 from ringattn.engine.progress import progress_bar
 from ringattn.engine.request import Request
 from ringattn.errors import InputError, RequestError
@@ -26,9 +26,8 @@ class BlockingEngine:
         self.lock = threading.RLock()
         self._inboxes: dict[Request, deque[Delta]] = {}
         self._abandoned: deque[Request] = deque()
-        self._in_order = (
-            True  # False within a call, so that an interrupt at any moment is noticed by the next
-        )
+        # False within a call, so that an interrupt at any moment is noticed by the next.
+        self._in_order = True
         if executor.runner.device.type == "cuda":
             self.warm_up()
 
@@ -129,5 +128,5 @@ class BlockingEngine:
         self.core.reset()
         error = RequestError("This request was lost when another call to the engine was interrupted.")
         for request, inbox in self._inboxes.items():
-            inbox.append(Delta(request, Stats(), finish_reason="error", error=error))
+            inbox.append(Delta.failed(request, error))
         self._inboxes = {}

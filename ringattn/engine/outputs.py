@@ -33,6 +33,11 @@ class Delta(NamedTuple):
     finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"; no delta follows
     error: Exception | None = None
 
+    @classmethod
+    def failed(cls, request: Request, error: Exception) -> "Delta":
+        """For a request that the core cannot end itself, since it refused it or has lost it."""
+        return cls(request, Stats(), finish_reason="error", error=error)
+
 
 @dataclass(frozen=True)
 class Completion:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ringattn.engine.commands import Report
 from ringattn.engine.core import EngineCore
-from ringattn.engine.outputs import Delta, Stats
+from ringattn.engine.outputs import Delta
 from ringattn.engine.request import Request
 from ringattn.errors import InputError, RingError
 from ringattn.server.metrics import Metrics
@@ -109,7 +109,7 @@ class AsyncEngine:
             try:
                 self.core.add_request(request)
             except InputError as error:
-                self._deliver(Delta(request, Stats(), finish_reason="error", error=error))
+                self._deliver(Delta.failed(request, error))
 
     def _deliver(self, delta: Delta) -> None:
         listener = self._listeners[delta.request]
@@ -145,7 +145,7 @@ class AsyncEngine:
         with self._lock:
             self.failure = failure
         for request in list(self._listeners):
-            self._deliver(Delta(request, Stats(), finish_reason="error", error=failure))
+            self._deliver(Delta.failed(request, failure))
         with suppress(Empty):
             while True:
                 self._inbox.get_nowait()[1].set_exception(failure)

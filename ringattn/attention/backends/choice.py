@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ringattn.attention.backends import cpu, cuda, sparse_cpu
-from ringattn.attention.backends.contract import OWN_BLOCK, Blocks, Kernel, SparseAttend, reference
+from ringattn.attention.backends.contract import OWN_BLOCK, Blocks, Kernel, SparseAttend, reference, tolerance
 from ringattn.errors import InputError
 from ringattn.ops.dtypes import has_onednn
 
@@ -130,5 +130,5 @@ def _compare(results: tuple[Tensor, Tensor], last_rows: tuple[Tensor, Tensor], q
         if result.shape != (len(q), *expected.shape[1:]):
             raise ArithmeticError(f"a result of shape {list(result.shape)} for {len(q)} queries")
         error = float((result[-len(expected) :] - expected).abs().max())
-        if not error < (1e-3 if q.dtype == torch.float32 else 5e-2):
+        if not error < tolerance(q.dtype):
             raise ArithmeticError(f"an error of {error:.2g} for {len(q)} queries and {len(k)} keys")

@@ -81,6 +81,11 @@ def reference(
     return torch.einsum("hnm,mhd->nhd", weights, v), scores.logsumexp(-1).T.clamp(min=NO_KEYS)
 
 
+def tolerance(dtype: torch.dtype) -> float:
+    """A kernel's results must differ from the reference by less."""
+    return 1e-3 if dtype == torch.float32 else 5e-2
+
+
 def heads_first(x: Tensor) -> Tensor:
     """[tokens, heads, dim] as the [1, heads, tokens, dim] that torch's kernels take."""
     return x[None].transpose(1, 2)

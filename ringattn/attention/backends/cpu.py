@@ -118,11 +118,5 @@ def _weighted_sums(
     return totals
 
 
-def empty_kv(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """[tokens, 2, kv_heads, dim]. On CPU each head's tokens lie together, which its products need."""
-    order = (1, 2, 0, 3) if device.type == "cpu" else (0, 1, 2, 3)
-    return torch.empty_permuted(shape, order, dtype=dtype, device=device)
-
-
 def onednn() -> Kernel:
     return Kernel("onednn", _tiled)

@@ -16,6 +16,7 @@ from ringattn.ops.encoding import Encoding
 # Slots past an item's newest query may hold anything, even NaN. A row that sees no key gives 0 and NO_KEYS.
 PagedAttend = Callable[[Tensor, Tensor, WorkList[Tensor], int | None, float], Tensor]
 
+NO_WINDOW = 2**30  # for a kernel that takes a number: wider than any sequence
 _KEYS_AT_ONCE = 2048
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ringattn.attention.backends import paged
+from ringattn.attention.backends.contract import tolerance
 from ringattn.attention.backends.paged import PagedKernel
 from ringattn.attention.work_list import Entries, Readers, WorkList, build_work_list
 from ringattn.ops.encoding import Encoding
@@ -64,5 +65,5 @@ def prove(kernel: PagedKernel, like: Tensor, encoding: Encoding, heads: int, dim
             q, pool, on_device, window, scale
         )
         error = float(difference.abs().max())
-        if not error < (1e-3 if q.dtype == torch.float32 else 5e-2):
+        if not error < tolerance(q.dtype):
             raise ArithmeticError(f"an error of {error:.2g} against the reference")

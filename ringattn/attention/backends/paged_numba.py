@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ringattn.attention.backends.contract import NO_KEYS
-from ringattn.attention.backends.paged import PagedKernel
+from ringattn.attention.backends.paged import NO_WINDOW, PagedKernel
 from ringattn.attention.backends.vectors import (
     LANES,
     LOADS_FLOAT16,
@@ -39,7 +39,6 @@ from ringattn.attention.work_list import ITEM_FIELDS, Split, WorkList
 
 _QUERY_HEADS = 64  # of a task; their queries and outputs stay in the core's nearest caches
 _ITEMS_A_THREAD = 4
-_NO_WINDOW = 2**30
 _CACHE_LINE = 16  # elements, of the widest type
 _ONE_AT_A_TIME = threading.Lock()  # without OpenMP, numba ends a process in which two threads enter its pool
 _VIEWS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}  # see `load`
@@ -83,7 +82,7 @@ def attend(q: Tensor, pool: Tensor, work: WorkList[Tensor], window: int | None, 
         if numba.get_num_threads() != threads:
             numba.set_num_threads(threads)
         return torch.from_numpy(
-            _attend(queries, data, shape, vectors, *arrays, window or _NO_WINDOW, scale, threads)
+            _attend(queries, data, shape, vectors, *arrays, window or NO_WINDOW, scale, threads)
         )
 
 

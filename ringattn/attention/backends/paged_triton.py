@@ -13,14 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ringattn.attention.backends import contract
-from ringattn.attention.backends.paged import PagedKernel
+from ringattn.attention.backends.paged import NO_WINDOW, PagedKernel
 from ringattn.attention.work_list import ITEM_FIELDS, Split, WorkList
 
 _NO_KEYS = tl.constexpr(contract.NO_KEYS)
 _LN_2 = tl.constexpr(math.log(2))
 _ITEM_FIELDS = tl.constexpr(ITEM_FIELDS)
 _FEW = tl.constexpr(16)  # the smallest tile of query heads that a product takes
-_NO_WINDOW = 2**30
 _PROGRAMS_A_CORE = 2
 _TILE_BYTES = 2**14  # of keys; of queries twice that. This fits the smallest shared memory, sm_89's
 
@@ -39,7 +38,7 @@ def attend(q: Tensor, pool: Tensor, work: WorkList[Tensor], window: int | None, 
     if items := len(work.items) // ITEM_FIELDS:
         lists = work.items, work.pages, work.page_starts, work.positions
         attend_items[items, pool.shape[3]](
-            q, pool, *lists, outputs, lses, window or _NO_WINDOW, scale, **constants(q, pool)
+            q, pool, *lists, outputs, lses, window or NO_WINDOW, scale, **constants(q, pool)
         )
     merge_partials[rows, heads](
         outputs, lses, work.partials, work.partial_spans, merged, heads, dim, _padded(dim)

@@ -10,6 +10,7 @@ from random import Random
 
 import torch
 
+from ringattn.attention.backends.contract import tolerance
 from ringattn.config.tools import MEASURES, BenchOptions
 from ringattn.distributed.devices import core_count
 from ringattn.engine.blocking import BlockingEngine
@@ -65,7 +66,7 @@ def _examine(executor: Executor) -> Row:
     """Checks the ring's results, and measures its link."""
     runner = executor.runner
     errors = executor.run(Probe("self_test", []))
-    if not all(error < (1e-3 if runner.dtype == torch.float32 else 5e-2) for error in errors):
+    if not all(error < tolerance(runner.dtype) for error in errors):
         raise RingError(f"The self-test failed: the ranks' results differ from plain attention by {errors}.")
     names, pools = zip(*executor.run(Probe("begin", [])), strict=True)
     sharers = max(Counter(pools).values())
