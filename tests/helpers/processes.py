@@ -1,6 +1,7 @@
 """Runs the command line as users do."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -39,6 +40,8 @@ def start(*args, torchrun=0, **options):
         "stderr": subprocess.PIPE,
         "text": True,
         "env": ENVIRONMENT,
+        # Tests that run as a shell's background job ignore SIGINT, and a child would inherit that.
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     } | options
     return subprocess.Popen(command(*args, torchrun=torchrun), **options)
 
