@@ -39,7 +39,7 @@ from ringattn.attention.work_list import ITEM_FIELDS, Split, WorkList
 
 _QUERY_HEADS = 64  # of a task; their queries and outputs stay in the core's nearest caches
 _ITEMS_A_THREAD = 4
-_CACHE_LINE = 16  # elements, of the widest type
+_CACHE_LINE = 64  # bytes
 _ONE_AT_A_TIME = threading.Lock()  # without OpenMP, numba ends a process in which two threads enter its pool
 _VIEWS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}  # see `load`
 
@@ -57,6 +57,13 @@ class _Pool(NamedTuple):
     token_stride: int
     value_offset: int
     head_stride: int
+
+
+class _Ahead(NamedTuple):
+    """A quad's share of the next page, which it prefetches while it reads this one."""
+
+    offset: int  # from this page
+    pace: int  # elements for each token that it reads
 
 
 def kernel(heads: int, kv_heads: int, dim: int, dtype: torch.dtype) -> PagedKernel:
@@ -149,13 +156,12 @@ def _run_task(
     outputs = _aligned_zeros(4 * quads * dim)
     maxima, sums = np.full(quads * LANES, NO_KEYS, np.float32), np.zeros(quads * LANES, np.float32)
     scores, decays = _aligned_zeros(4 * pool.page_size + LANES), np.empty(LANES, np.float32)
+    pace = pool.token_stride // quads
     for entry in range(len(pages)):
         keys = pages[entry] * pool.page_stride + kv_head * pool.head_stride
         values = keys + pool.value_offset
-        # The first quad prefetches this page's values, which are read across rows, where no CPU foresees
-        # them. If there are more quads, they prefetch the next page.
+        # No CPU foresees the jump to the next page. Evenly spread prefetches keep the memory busy.
         next_page = (pages[min(entry + 1, len(pages) - 1)] - pages[entry]) * pool.page_stride
-        prefetches = (pool.value_offset, next_page, next_page + pool.value_offset, 0)
         for quad in range(quads):
             newest = oldest = query_positions[4 * quad]
             for index in range(4 * quad + 1, 4 * quad + 4):
@@ -164,7 +170,8 @@ def _run_task(
             tokens = min(pool.page_size, newest - start + 1)
             if tokens <= 0:
                 continue
-            _score(queries, 4 * quad * dim, pool, keys, tokens, scores, prefetches[min(quad, 3)])
+            ahead = _Ahead(next_page + quad * pool.page_size * pace, pace)
+            _score(queries, 4 * quad * dim, pool, keys, tokens, scores, ahead)
             if pool.data.itemsize == 1:
                 _apply_scales(scores, pool, keys, tokens)
             if start + tokens - 1 > oldest or start <= newest - window:
@@ -172,7 +179,7 @@ def _run_task(
             _softmax(scores, tokens, maxima, sums, quad * LANES, decays)
             if pool.data.itemsize == 1:
                 _apply_scales(scores, pool, values, tokens)
-            _add_values(outputs, 4 * quad * dim, decays, scores, pool, values, tokens)
+            _add_values(outputs, 4 * quad * dim, decays, scores, pool, values, tokens, ahead)
 
     for index in range(count):
         row, head = divmod(index, group)
@@ -193,8 +200,8 @@ def _dim(pool: _Pool) -> int:
 @njit(inline="always")
 def _aligned_zeros(count: int) -> NDArray:
     """A vector that straddles two cache lines takes twice as long to load."""
-    array = np.zeros(count + _CACHE_LINE, np.float32)
-    return array[-(np.int64(array.ctypes.data) // 4) % _CACHE_LINE :]
+    array = np.zeros(count + _CACHE_LINE // 4, np.float32)
+    return array[-np.int64(array.ctypes.data) % _CACHE_LINE // 4 :]
 
 
 @njit(inline="always")
@@ -230,17 +237,15 @@ def _accumulate(totals: _Four, four: _Four, x: Vector) -> _Four:
 
 @njit(inline="always")
 def _score(
-    queries: NDArray, first: int, pool: _Pool, keys: int, tokens: int, scores: NDArray, ahead: int
+    queries: NDArray, first: int, pool: _Pool, keys: int, tokens: int, scores: NDArray, ahead: _Ahead
 ) -> None:
-    """`scores`, [tokens, 4], from two keys at a time. It prefetches what lies `ahead` of each, unless 0."""
+    """`scores`, [tokens, 4], from two keys at a time."""
     zero = full(0.0)
     for token in range(0, tokens, 2):
         key = keys + token * pool.token_stride
         next_key = key + pool.token_stride if token + 1 < tokens else key
-        if ahead:
-            for channel in range(0, _dim(pool), _CACHE_LINE):
-                prefetch(pool.data, key + ahead + channel)
-                prefetch(pool.data, next_key + ahead + channel)
+        for line in range(0, 2 * _dim(pool), _CACHE_LINE // pool.data.itemsize):
+            prefetch(pool.data, keys + ahead.offset + token * ahead.pace + line)
         even = odd = (zero, zero, zero, zero)
         for channel in range(0, _dim(pool), LANES):
             quad = _load_four(queries, first + channel, _dim(pool))
@@ -289,7 +294,14 @@ def _softmax(
 
 @njit(inline="always")
 def _add_values(
-    outputs: NDArray, first: int, decays: NDArray, weights: NDArray, pool: _Pool, values: int, tokens: int
+    outputs: NDArray,
+    first: int,
+    decays: NDArray,
+    weights: NDArray,
+    pool: _Pool,
+    values: int,
+    tokens: int,
+    ahead: _Ahead,
 ) -> None:
     """Adds the weighted values to a quad's outputs, two vectors of channels at a time."""
     zero = full(0.0)
@@ -298,6 +310,9 @@ def _add_values(
         lefts = rights = (zero, zero, zero, zero)
         for token in range(tokens):
             value, quad = values + token * pool.token_stride, _spread_four(weights, 4 * token)
+            coming = values + ahead.offset + token * ahead.pace
+            prefetch(pool.data, coming + left)
+            prefetch(pool.data, coming + right)
             lefts = _accumulate(lefts, quad, load(pool.data, value + left))
             rights = _accumulate(rights, quad, load(pool.data, value + right))
         for row in range(4):

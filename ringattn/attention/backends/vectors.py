@@ -127,8 +127,8 @@ def prefetch(_: Any, array: Any, index: Any) -> _Typed:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         address = _address(context, builder, signature, arguments, ir.IntType(8))
-        for_reading, second_level, data = _INT(0), _INT(2), _INT(1)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, second_level, data)
+        for_reading, nearest_cache, data = _INT(0), _INT(3), _INT(1)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, nearest_cache, data)
 
     return types.void(array, types.intp), emit
 
