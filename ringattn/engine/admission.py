@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from ringattn.attention.chunking import Chunking
 from ringattn.engine.kv_manager import Demand, KVCacheManager, PageTable
@@ -60,6 +60,17 @@ class Admission:
     def pages_were_released(self) -> None:
         self._short_of_pages.clear()
 
+    def crowded_out_by(self, document: Sequence) -> Sequence | None:
+        """An older request that might not fit to its end once this is pinned. A pin never gives way."""
+        about_to_pin = [document, *(sequence for sequence in self.running if sequence.request.pins)]
+        pinned = sum(self._kv.unpinned_pages(self.demand(sequence)) for sequence in about_to_pin)
+        for other in [*self.running, *self.waiting]:
+            if other.request.arrived_at < document.request.arrived_at:
+                growth = self._chunking.blocks(other.most_kv_tokens) - self._chunking.blocks(other.length)
+                if not self._kv.fits_beside_documents(self.demand(other), pinned + growth):
+                    return other
+        return None
+
     @property
     def _is_full(self) -> bool:
         return len(self.running) >= self._max_num_seqs
@@ -68,11 +79,11 @@ class Admission:
         return Counter(sequence.request.call for sequence in self.running)
 
     def _consider(self, sequence: Sequence) -> None:
-        """The sequence awaits its prefix, enters, is refused, has others give way, or is short of pages."""
+        """The sequence waits for another, enters, is refused, has others give way, or is short of pages."""
         demand = self.demand(sequence)
         match = self._kv.match(demand)
-        sequence.awaited = self._prefix_on_its_way(demand, match.length)
-        if sequence.awaited:
+        sequence.waits_while = self._reason_to_wait(sequence, demand, match)
+        if sequence.waits_while:
             return
         if not self._is_full and (table := self._kv.admit(demand, match)):
             self.waiting.remove(sequence)
@@ -87,6 +98,15 @@ class Admission:
                 self.preempt(victim)
         else:
             self._short_of_pages.add(sequence)
+
+    def _reason_to_wait(self, sequence: Sequence, demand: Demand, match: Match) -> Callable[[], bool] | None:
+        """A test that holds for as long as the sequence should wait for another."""
+        if sequence.request.pins and (older := self.crowded_out_by(sequence)):
+            return lambda: older in self.running or older in self.waiting
+        if coming := self._prefix_on_its_way(demand, match.length):
+            leader, position = coming
+            return lambda: leader.table is not None and leader.table.length < position
+        return None
 
     def _prefix_on_its_way(self, demand: Demand, cached: int) -> tuple[Sequence, int] | None:
         """A running sequence that will soon have computed much more of these tokens, and how many."""
@@ -115,7 +135,12 @@ class Admission:
         return []
 
     def _beyond_fair_share(self, newcomer: Sequence) -> Iterator[Sequence]:
-        """The youngest of the largest call, in turn, while it keeps as many as the newcomer's would have."""
+        """Those that the newcomer may displace, in order.
+
+        Each is the youngest of the largest call. That call must keep as many as the newcomer's will have.
+        """
+        if not self._kv.caching:  # one that gave way would lose all its work
+            return
         calls: dict[Hashable, list[Sequence]] = {newcomer.request.call: []}
         for sequence in _by_age(self.running):
             calls.setdefault(sequence.request.call, []).append(sequence)

@@ -99,13 +99,13 @@ class EngineCore:
         """Refuses what even an empty cache could not hold. Any thread may call it."""
         if request.sampling.stops:
             self.processor.require_tokenizer()
-        chunking, max_tokens = self.sizing.chunking, self._max_tokens(request)
-        needed = chunking.blocks(len(request.prompt) + max(max_tokens - 1, 0))  # the last token never runs
+        chunking, sequence = self.sizing.chunking, self._new_sequence(request)
+        needed = chunking.blocks(sequence.most_kv_tokens)
         if needed > self.kv.allocator.capacity:
             need = format_size(-(-needed // chunking.ranks) * self.sizing.page_bytes)
             budget = format_size(self.kv.allocator.pages_per_rank * self.sizing.page_bytes)
             raise NoRoomError(
-                f"{len(request.prompt):,} prompt tokens and {max_tokens:,} new ones need {need} "
+                f"{len(request.prompt):,} prompt tokens and {sequence.max_tokens:,} new ones need {need} "
                 f"of KV on each of {chunking.ranks} rank(s), but the memory budget is {budget}. "
                 "Use more ranks or fewer tokens, raise --kv-cache-memory, or add --kv-offload."
             )
@@ -121,15 +121,15 @@ class EngineCore:
     def pin_from(self, request: Request, fill: Callable[[Pages, int], None]) -> None:
         """Pins a prompt without running it. `fill` gets its pages, and writes KV from a position on."""
         self.check_request(request)
-        demand = self.scheduler.admission.demand(self._new_sequence(request))
-        demand = demand._replace(reusable=len(demand.tokens))
-        table = self.kv.admit(demand, self.kv.match(demand), copies=False)
-        if table is None and self.kv.fits_beside_documents(demand):
-            raise NoRoomError(
-                "Running requests hold the pages that this needs. Try again once they have ended."
-            )
-        if table is None:
+        sequence, admission = self._new_sequence(request), self.scheduler.admission
+        demand = admission.demand(sequence)._replace(reusable=sequence.length)
+        if not self.kv.fits_beside_documents(demand):
             raise self._no_room()
+        table = None
+        if not admission.crowded_out_by(sequence):
+            table = self.kv.admit(demand, self.kv.match(demand), copies=False)
+        if table is None:
+            raise NoRoomError("Open requests need the pages that this needs. Try again once they have ended.")
         try:
             fill(table.pages, table.length)
         except InputError:
@@ -159,12 +159,10 @@ class EngineCore:
         return Scheduler(self.kv, self.sizing.chunking, self.config.options.max_num_seqs)
 
     def _new_sequence(self, request: Request) -> Sequence:
-        rope_length = rope.rope_length(self.config.arch.rope, len(request.prompt))
-        return Sequence(request, self._max_tokens(request), rope_length)
-
-    def _max_tokens(self, request: Request) -> int:
-        """An answer ends at the limit. A prompt that fills it still has a valid next token."""
-        return min(request.sampling.max_tokens, max(1, self.config.max_model_len - len(request.prompt)))
+        length = len(request.prompt)
+        # An answer ends at the limit. A prompt that fills it still has a valid next token.
+        max_tokens = min(request.sampling.max_tokens, max(1, self.config.max_model_len - length))
+        return Sequence(request, max_tokens, rope.rope_length(self.config.arch.rope, length))
 
     def _execute(self, schedule: Schedule) -> _Executed:
         output = self.executor.run(schedule.batch)

@@ -62,16 +62,16 @@ class KVCacheManager:
             return Match(self.cache.root, 0)
         return self.cache.match(demand.tokens, demand.limits(demand.reusable))
 
-    def fits_beside_documents(self, demand: Demand) -> bool:
-        """Whether it could enter if nothing else were running."""
-        needed, room = (
-            self._chunking.blocks(len(demand.tokens)),
-            self.allocator.capacity - self.allocator.pinned,
-        )
-        if needed <= room:
-            return True
+    def fits_beside_documents(self, demand: Demand, more_pages: int = 0) -> bool:
+        """Whether it could enter, and leave this many pages over, if nothing else were running."""
+        room = self.allocator.capacity - self.allocator.pinned - more_pages
+        # The first test spares most requests a match.
+        return self._chunking.blocks(len(demand.tokens)) <= room or self.unpinned_pages(demand) <= room
+
+    def unpinned_pages(self, demand: Demand) -> int:
+        """How many pages it needs besides those that it would share with documents."""
         shared = self._whole_pages(self.match(demand))
-        return needed - int(np.count_nonzero(self.allocator.pins[shared])) <= room
+        return self._chunking.blocks(len(demand.tokens)) - int(np.count_nonzero(self.allocator.pins[shared]))
 
     def missing_pages(self, demand: Demand, match: Match) -> int:
         """How many pages that are in use would have to be released for it to enter, if positive."""
@@ -224,4 +224,4 @@ class KVCacheManager:
             replaced = cached != own
             self.allocator.share(cached[replaced])
             self.allocator.release(own[replaced])
-            own[:] = cached
+            own[:] = cached  # a view of `table.pages`

@@ -12,8 +12,8 @@ class RequestQueue:
     def __init__(self) -> None:
         self._lines: dict[Hashable, OrderedDict[Sequence, None]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._lines)
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._lines.get(sequence.request.call, ())
 
     def __iter__(self) -> Iterator[Sequence]:
         return (sequence for line in self._lines.values() for sequence in line)
@@ -32,18 +32,15 @@ class RequestQueue:
     def next(self, running: Counter[Hashable], before: float) -> Sequence | None:
         """Of the heads that arrived `before` that time, the oldest of a call with the fewest running.
 
-        A call is passed over while another sequence is prefilling its head's prefix.
+        A call is passed over while its head waits for another sequence.
         """
         heads = (next(iter(line)) for line in self._lines.values())
         return min(
-            (head for head in heads if head.request.arrived_at < before and not _awaits_prefix(head)),
+            (head for head in heads if head.request.arrived_at < before and not _waits_for_another(head)),
             key=lambda head: (running[head.request.call], head.request.arrived_at),
             default=None,
         )
 
 
-def _awaits_prefix(sequence: Sequence) -> bool:
-    if not sequence.awaited:
-        return False
-    leader, position = sequence.awaited
-    return leader.table is not None and leader.table.length < position
+def _waits_for_another(sequence: Sequence) -> bool:
+    return sequence.waits_while is not None and sequence.waits_while()

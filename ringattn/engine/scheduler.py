@@ -35,9 +35,10 @@ class Scheduler:
         short: list[Advance] = []
         for sequence, table in running.items():
             advance = Advance(sequence, table, self._next_positions(sequence, table))
-            (long if self._chunking.rotates(advance.positions, table.demand.prefill) else short).append(
-                advance
-            )
+            if self._chunking.rotates(advance.positions, table.demand.prefill):
+                long.append(advance)
+            else:
+                short.append(advance)
 
         rotates = bool(long) and (not short or self._short_seconds <= 0)
         if rotates:
@@ -101,12 +102,18 @@ class Scheduler:
         new = range(table.length, chunking.next_stop(table.length, prefill))
         if sequence.has_company and len(new) == chunking.chunk_tokens and new.stop < prefill.length:
             new = new[: len(new) // 2]  # half a zigzag is as even, and halves the wait of others
-        # In a nearly full cache, pages lie wherever there was room. No rank may get more than its chunk.
-        size, most = chunking.block_size, chunking.chunk_tokens // chunking.ranks // chunking.block_size + 1
-        while len(pages := table.pages[new.start // size : chunking.blocks(new.stop)]) > most:
-            if self._kv.allocator.by_rank(pages).max() <= most or not chunking.rotates(new, prefill):
+        return self._within_each_ranks_chunk(new, table)
+
+    def _within_each_ranks_chunk(self, new: range, table: PageTable) -> range:
+        """Halves a step that gives a rank too much. In a full cache, pages lie where there was room."""
+        chunking = self._chunking
+        most_pages = chunking.blocks(chunking.chunk_tokens // chunking.ranks) + 1
+        first_block = new.start // chunking.block_size
+        while chunking.rotates(new, table.demand.prefill):
+            pages = table.pages[first_block : chunking.blocks(new.stop)]
+            if self._kv.allocator.by_rank(pages).max() <= most_pages:
                 break
-            new = range(new.start, (new.start // size + len(pages) // 2) * size)
+            new = range(new.start, (first_block + len(pages) // 2) * chunking.block_size)
         return new
 
     def _next_chunk(self, long: list[Advance]) -> Advance:

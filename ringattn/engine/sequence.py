@@ -1,5 +1,6 @@
 """A request's state inside the engine core."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -20,7 +21,7 @@ class Sequence:
     table: PageTable | None = None  # while it runs
     cached_tokens: int | None = None  # set when it first enters
     has_company: bool = False  # short work has run during its prefill, so more may come
-    awaited: tuple["Sequence", int] | None = None  # another that is prefilling its prefix, and up to where
+    waits_while: Callable[[], bool] | None = None  # meanwhile, later calls may pass it
     deleted_documents: list[Demand] = field(default_factory=list)  # whose KV goes when this one ends
 
     @cached_property
@@ -30,6 +31,11 @@ class Sequence:
     @property
     def length(self) -> int:
         return self.prompt_length + len(self.generated)
+
+    @property
+    def most_kv_tokens(self) -> int:
+        """With its longest answer, whose last token never runs."""
+        return self.prompt_length + max(self.max_tokens - 1, 0)
 
     @property
     def tokens(self) -> TokenIds:

@@ -97,6 +97,42 @@ def test_an_answer_takes_what_room_documents_leave(llama):
     assert (out.finish_reason, out.token_ids) == ("length", whole[:39])
 
 
+def test_a_document_waits_for_the_older_answers_that_it_would_cut_short(llama):
+    with open_engine(llama, kv_cache_memory=TOKEN_BYTES * 120, query_threshold=128) as engine:
+        stepper = Stepper(engine)
+        answers = [stepper.add([5, token], 70) for token in (6, 7)]  # the second gives way, and waits
+        stepper.step()
+        # Either fits beside an answer, but not both.
+        documents = [stepper.add(random_tokens(40, seed), 0, pins=True) for seed in (1, 2)]
+        stepper.finish()
+    assert [answer.token_ids for answer in answers] == [expected_greedy(llama, [5, t], 70) for t in (6, 7)]
+    assert all(document.finish_reason for document in documents) and not stepper.errors
+
+
+def test_a_waiting_document_holds_nobody_up_and_one_that_fits_does_not_wait(llama):
+    with open_engine(llama, kv_cache_memory=TOKEN_BYTES * 120) as engine:
+        stepper = Stepper(engine)
+        answer = stepper.add([5, 6], 60)
+        large, small = (stepper.add(random_tokens(length, length), 0, pins=True) for length in (80, 20))
+        later = stepper.add([7], 3)
+        stepper.until(lambda: small.finish_reason and later.finish_reason)
+        assert not answer.finish_reason and not large.stats.prefilled_tokens
+
+
+def test_loading_a_document_cuts_no_answer_short(chatty, tmp_path):
+    with LLM(chatty, kv_cache_memory=TOKEN_BYTES * 120, **SMALL_STEPS) as llm:
+        document = llm.add_document(random_tokens(80))
+        llm.save_document(document, tmp_path / "saved")
+        llm.delete_document(document)
+        whole = llm.generate([5, 6], max_tokens=90, ignore_eos=True).text
+        pieces = llm.stream([5, 6], max_tokens=90, ignore_eos=True)
+        first = next(pieces)
+        with pytest.raises(InputError, match="once they have ended"):
+            llm.load_document(tmp_path / "saved")
+        assert first + "".join(pieces) == whole
+        assert llm.load_document(tmp_path / "saved").tokens == 80
+
+
 @pytest.mark.parametrize("caching", [True, False])
 def test_an_answer_without_a_limit_reserves_nothing(tmp_path, caching):
     folder = make_model(tmp_path, max_position_embeddings=256, **DYNAMIC)
@@ -134,6 +170,18 @@ def test_calls_share_the_batch(llama, limit):
         assert stepper.until(lambda: other.finish_reason) <= 10 and not crowd[0].finish_reason
         stepper.until(lambda: all(output.finish_reason for output in crowd[:4]))
     assert crowd[3].token_ids == expected_greedy(llama, [6, 9, 9], 50)
+
+
+def test_without_prefix_caching_a_newcomer_costs_nobody_their_prefill(llama):
+    with open_engine(llama, max_num_seqs=2, enable_prefix_caching=False) as engine:
+        stepper = Stepper(engine)
+        long = [stepper.add(random_tokens(200, seed), 1, call="long") for seed in range(2)]
+        stepper.until(lambda: all(output.stats.prefilled_tokens for output in long))
+        newcomer = stepper.add([5], 1)
+        progress = []
+        while engine.core.busy:
+            progress += [(delta.request, delta.stats.prefilled_tokens) for delta in stepper.step()]
+    assert len(set(progress)) == len(progress) and newcomer.token_ids  # no step ran old tokens again
 
 
 @pytest.mark.parametrize("max_num_seqs", [4, 32])
