@@ -1,6 +1,7 @@
 """The ways in which ringattn fails on purpose."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -26,6 +27,17 @@ class RingError(RuntimeError):
 
 class PeerError(RingError):
     """The ring ended because of another rank."""
+
+
+@contextmanager
+def naming_item(index: int, count: int) -> Iterator[None]:
+    """Among several inputs, a mistake says which one has it."""
+    try:
+        yield
+    except InputError as error:
+        if count == 1:
+            raise
+        raise type(error)(f"Item {index} of the list: {error}") from None
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:

@@ -2,9 +2,8 @@
 
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
@@ -18,7 +17,7 @@ from ringattn.engine.executor import Executor
 from ringattn.engine.model_runner import RankReport
 from ringattn.engine.outputs import Completion
 from ringattn.engine.request import Request
-from ringattn.errors import InputError, RequestError
+from ringattn.errors import InputError, RequestError, naming_item
 from ringattn.tokenizer.inputs import Prompt
 from ringattn.tokenizer.token_ids import TokenIds
 from ringattn.tokenizer.tokenizer import Message
@@ -190,15 +189,11 @@ class LLM:
             options, call = SamplingOptions.of(sampling), object()
             inputs = given.tolist() if hasattr(given, "tolist") else given
             is_list = isinstance(inputs, list | tuple) and len(inputs) > 0 and is_one(inputs[0])
-
-            def checked_request(one: Any) -> Request:
-                request = Request(tokenize(one), options, call=call)
-                self._engine.core.check_request(request)
-                return request
-
-            outputs = self._engine.run(
-                _each(inputs, checked_request) if is_list else [checked_request(inputs)]
-            )
+            items, prompts = inputs if is_list else [inputs], []
+            for index, item in enumerate(items):
+                with naming_item(index, len(items)):
+                    prompts.append(tokenize(item))
+            outputs = self._engine.run([Request(prompt, options, call=call) for prompt in prompts])
             completions = [vars(output.completion()) for output in outputs]
             return completions if is_list else completions[0]
 
@@ -228,17 +223,6 @@ class LLM:
 def _is_prompt(item: Any) -> bool:
     """Rather than a token id."""
     return isinstance(item, str | list | tuple | range) or getattr(item, "ndim", 0) > 0
-
-
-def _each(inputs: Sequence[Any], make_request: Callable[[Any], Request]) -> list[Request]:
-    """They arrive together, once the last is tokenized."""
-    requests = []
-    for index, one in enumerate(inputs):
-        try:
-            requests.append(make_request(one))
-        except InputError as error:
-            raise type(error)(f"Item {index} of the list: {error}") from None
-    return [replace(request, arrived_at=time.perf_counter()) for request in requests]
 
 
 def _id(document: Document | str) -> str:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from ringattn import LLM, InputError, RingError
 from ringattn.models.decoder import Decoder
+from tests.helpers.engines import TOKEN_BYTES
 from tests.helpers.ranks import agreed, on_ranks
 from tests.helpers.tiny import SMALL_STEPS, edit_json, expected_greedy, random_tokens
 
@@ -67,6 +68,14 @@ def test_a_bad_item_of_a_list_is_named_and_nothing_runs(llm):
     with pytest.raises(InputError, match="Item 1 of the list: messages"):
         llm.chat([[{"role": "user", "content": "a"}], {"role": "user", "content": "b"}])
     assert llm.reports()[0].kv_tokens == 0
+
+
+def test_an_item_that_does_not_fit_beside_the_documents_is_named(llama):
+    with LLM(llama, kv_cache_memory=TOKEN_BYTES * 100, **SMALL_STEPS) as llm:
+        llm.add_document(random_tokens(60))
+        with pytest.raises(InputError, match=r"Item 1 of the list: .* beside 1 document"):
+            llm.generate([[5], random_tokens(60, 1)], max_tokens=1)
+        assert llm.generate([[5], [6]], max_tokens=1)[1].token_ids == expected_greedy(llama, [6], 1)
 
 
 def test_a_wrong_argument_harms_no_open_stream(llm):

@@ -57,6 +57,9 @@ class DocumentStore:
         self._core, self._folder = core, folder
         self._entries: dict[str, Entry] = {}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
     def entries(self) -> list[Entry]:
         return list(self._entries.values())
 
@@ -138,8 +141,13 @@ class DocumentStore:
                 )
             )
 
-        self._core.pin_from(request, fill)
-        self.add(replace(entry, status="ready", prefilled_tokens=length))
+        try:
+            self._core.pin_from(request, fill)
+            self.add(replace(entry, status="ready", prefilled_tokens=length))
+        except KeyboardInterrupt:
+            if entry.id not in self:  # nobody could delete its pin
+                self._core.abort(request)
+            raise
         return self.entry(entry.id)
 
     def load_all(self) -> None:
@@ -172,8 +180,13 @@ class DocumentStore:
 def prefill_document(engine: BlockingEngine, store: DocumentStore, prefix: DocumentPrefix) -> Document:
     """Adds a document once its prefill has succeeded."""
     entry, request = store.create(prefix)
-    engine.run([request])
-    store.add(replace(entry, status="ready", prefilled_tokens=len(request.prompt)))
+    try:
+        engine.run([request])
+        store.add(replace(entry, status="ready", prefilled_tokens=len(request.prompt)))
+    except KeyboardInterrupt:
+        if entry.id not in store:  # nobody could delete its pin
+            engine.abort_later([request])
+        raise
     return entry.document
 
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from ringattn.engine.executor import Executor
 from ringattn.engine.outputs import Completion, Delta, RequestOutput
 from ringattn.engine.progress import progress_bar
 from ringattn.engine.request import Request
-from ringattn.errors import InputError, RequestError
+from ringattn.errors import InputError, RequestError, naming_item
 from ringattn.tokenizer.token_ids import TokenIds
 
 T = TypeVar("T")
@@ -81,8 +81,12 @@ class BlockingEngine:
             yield delta  # only now that the bar is gone, since its text may be printed
             while unfinished:
                 yield receive()
-        finally:  # the garbage collector may run this in the middle of a step, so the next call aborts them
-            self._abandoned.extend(unfinished)
+        finally:  # the garbage collector may run this in the middle of a step
+            self.abort_later(unfinished)
+
+    def abort_later(self, requests: Iterable[Request]) -> None:
+        """Has the next call abort them. It is safe at any moment."""
+        self._abandoned.extend(requests)
 
     def run(self, requests: Sequence[Request]) -> list[RequestOutput]:
         """All of them as one batch, to their ends."""
@@ -114,8 +118,9 @@ class BlockingEngine:
             self.reset_prefix_cache()
 
     def _add(self, requests: Sequence[Request], inbox: deque[Delta]) -> None:
-        for request in requests:
-            self.core.add_request(request)
+        for index, request in enumerate(requests):
+            with naming_item(index, len(requests)):
+                self.core.add_request(request)
             self._inboxes[request] = inbox
 
     def _step(self) -> None:

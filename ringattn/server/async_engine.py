@@ -82,7 +82,7 @@ class AsyncEngine:
             return future
 
     def post_when_idle(self, function: Callable[[], None]) -> None:
-        """Has `function` run once no request holds pages, and only once however often it is posted."""
+        """Has `function` run once no request is open, and only once however often it is posted."""
         self.post(lambda: self._when_idle.setdefault(function))
 
     async def call(self, function: Callable[[], Any]) -> Any:

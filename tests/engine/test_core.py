@@ -1,5 +1,6 @@
 """What fails alone, and what an interrupt leaves behind."""
 
+from contextlib import suppress
 from random import Random
 
 import pytest
@@ -86,6 +87,30 @@ def test_after_an_interrupt_at_any_line_the_next_call_works(llama):
             assert [out.token_ids for out in outs] == expected and outs[0].cached_tokens >= 101
             for leftover in llm.documents()[1:]:
                 llm.delete_document(leftover)
+
+
+@pytest.mark.parametrize("loads", [False, True])
+def test_an_interrupt_leaves_no_pin_without_a_document(llama, tmp_path, loads):
+    with LLM(llama, **SMALL_STEPS) as llm:
+        llm.save_document(llm.add_document(A), tmp_path / "saved")
+
+        def pin():
+            return llm.load_document(tmp_path / "saved") if loads else llm.add_document(A)
+
+        def pages_left():
+            for document in llm.documents():
+                llm.delete_document(document)
+            llm.reset_prefix_cache()
+            return llm.reports()[0].kv_tokens
+
+        assert pages_left() == 0
+        with LineCounter() as whole:
+            pin()
+        for line in range(whole.lines - 120, whole.lines):  # the KV is pinned within these
+            assert pages_left() == 0
+            with suppress(KeyboardInterrupt), LineCounter(line):
+                pin()
+        assert pages_left() == 0
 
 
 def test_an_interrupted_prefill_is_reused(llama, monkeypatch):
