@@ -176,7 +176,7 @@ def test_without_prefix_caching_a_newcomer_costs_nobody_their_prefill(llama):
     with open_engine(llama, max_num_seqs=2, enable_prefix_caching=False) as engine:
         stepper = Stepper(engine)
         long = [stepper.add(random_tokens(length, length), 1, call="long") for length in (200, 150)]
-        stepper.until(lambda: all(output.stats.prefilled_tokens for output in long))
+        stepper.until(lambda: all(output.stats.prefilled_tokens > 50 for output in long))
         newcomer = stepper.add([5], 1)
         progress = []
         while engine.core.busy:
