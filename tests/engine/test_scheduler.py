@@ -110,7 +110,8 @@ def test_a_document_waits_for_the_older_answers_that_it_would_cut_short(llama):
 
 
 def test_a_waiting_document_holds_nobody_up_and_one_that_fits_does_not_wait(llama):
-    with open_engine(llama, kv_cache_memory=TOKEN_BYTES * 120) as engine:
+    # With this threshold no prefill is long, so the clock does not decide what runs.
+    with open_engine(llama, kv_cache_memory=TOKEN_BYTES * 120, query_threshold=128) as engine:
         stepper = Stepper(engine)
         answer = stepper.add([5, 6], 60)
         large, small = (stepper.add(random_tokens(length, length), 0, pins=True) for length in (80, 20))
