@@ -72,9 +72,8 @@ def ring_attention(
 
     plan = plan_whole(layout, transport.rank, _PARCEL, causal, window)
     kernel = choose_kernel(backend, q.device, q.dtype, q.shape[2], k.shape[2], q.shape[3])
-    pointwise = (
-        pointwise_for(q.device, q.dtype) if q.is_cuda else Pointwise()
-    )  # the CPU's merge is plain torch
+    # The CPU's merge is plain torch, so there is no reason to load numba.
+    pointwise = pointwise_for(q.device, q.dtype) if q.is_cuda else Pointwise()
     ring = Ring(transport, kernel, pointwise, Encoding(q.dtype))
     out = ring.attend(queries, plan, fetch_from(kv), scale or q.shape[3] ** -0.5)
     return out.unflatten(1, (q.shape[0], q.shape[2])).transpose(0, 1)

@@ -42,8 +42,8 @@ class InputProcessor:
             self._check_characters(len(prompt))
             return self._checked(self.require_tokenizer().encode(prompt) if prompt else [])
         ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        kinds = set(map(type, ids)) if isinstance(ids, list | tuple | range) else {type(None)}
-        if bool in kinds or not all(issubclass(kind, Integral) for kind in kinds):
+        kinds = set(map(type, ids)) if isinstance(ids, list | tuple | range) else None
+        if kinds is None or bool in kinds or not all(issubclass(kind, Integral) for kind in kinds):
             raise InputError("A prompt must be one string or one list of token ids.")
         return self._checked(list(ids if kinds == {int} else map(int, ids)))
 
