@@ -5,7 +5,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 import openai
@@ -38,6 +41,14 @@ class Server:
     @property
     def log(self):
         return Path(self._log.name).read_text()
+
+    def call(self, path, body=None, **headers):
+        """The status and the reply's bytes, for what the client would not send."""
+        with closing(HTTPConnection(urlsplit(self.url).netloc, timeout=120)) as connection:
+            headers = {"Content-Type": "application/json"} | headers
+            connection.request("GET" if body is None else "POST", path, body, headers)
+            reply = connection.getresponse()
+            return reply.status, reply.read()
 
     def complete(self, prompt, extra=None, **options):
         options = {"temperature": 0, "extra_body": {"ignore_eos": True} | (extra or {})} | options

@@ -5,7 +5,18 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 
 
-class InputError(ValueError):
+class RingattnError(Exception):
+    """`advice` is for whoever starts the engine, and may name its options. The service's clients get none."""
+
+    def __init__(self, message: str, advice: str = "") -> None:
+        super().__init__(message, advice)
+        self.message, self.advice = message, advice
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.advice}" if self.advice else self.message
+
+
+class InputError(RingattnError, ValueError):
     """A mistake that the user can correct. Every rank raises it, and an open engine stays usable."""
 
 
@@ -13,15 +24,26 @@ class NotFoundError(InputError):
     """The input names a document or a model that is not there."""
 
 
+class ContextLengthError(InputError):
+    """More tokens than the model, or an empty KV cache, can take."""
+
+    @classmethod
+    def of(cls, subject: str, length: int, limit: int, advice: str) -> "ContextLengthError":
+        # Clients such as LiteLLM know this error by the second sentence.
+        return cls(
+            f"{subject} {length:,} tokens. This model's maximum context length is {limit:,} tokens.", advice
+        )
+
+
 class NoRoomError(InputError):
     """The KV cache cannot hold a request or a document beside those that are pinned."""
 
 
-class RequestError(RuntimeError):
+class RequestError(RingattnError, RuntimeError):
     """One request failed through no fault of its input. The others go on, and the engine stays usable."""
 
 
-class RingError(RuntimeError):
+class RingError(RingattnError, RuntimeError):
     """A rank died, hung or ran out of memory in the middle of a step. The engine cannot go on."""
 
 
@@ -37,7 +59,7 @@ def naming_item(index: int, count: int) -> Iterator[None]:
     except InputError as error:
         if count == 1:
             raise
-        raise type(error)(f"Item {index} of the list: {error}") from None
+        raise type(error)(f"Item {index} of the list: {error.message}", error.advice) from None
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar, overload
 from ringattn.config.engine import EngineOptions
 from ringattn.config.sampling import SamplingOptions
 from ringattn.documents.prefix import DocumentPrefix, chat_tokens, prompt_tokens
-from ringattn.documents.store import Document, DocumentStore, prefill_document
+from ringattn.documents.store import Document, DocumentStore, follow_prompt, prefill_document
 from ringattn.engine.blocking import BlockingEngine
 from ringattn.engine.commands import Reply
 from ringattn.engine.executor import Executor
@@ -18,9 +18,9 @@ from ringattn.engine.model_runner import RankReport
 from ringattn.engine.outputs import Completion
 from ringattn.engine.request import Request
 from ringattn.errors import InputError, RequestError, naming_item
+from ringattn.tokenizer.chat_template import Message
 from ringattn.tokenizer.inputs import Prompt
 from ringattn.tokenizer.token_ids import TokenIds
-from ringattn.tokenizer.tokenizer import Message
 
 T = TypeVar("T")
 Conversation = Sequence[Message]
@@ -96,7 +96,8 @@ class LLM:
         """
 
         def tokenize(one: Conversation) -> TokenIds:
-            return chat_tokens(self._executor.processor, one, chat_template_kwargs, self._prefix(document))
+            tokens = chat_tokens(self._executor.processor, one, chat_template_kwargs, self._prefix(document))
+            return self._followed_by(document, tokens)
 
         return self._complete(messages, tokenize, sampling, lambda item: isinstance(item, list | tuple))
 
@@ -174,7 +175,13 @@ class LLM:
         return None if document is None else self._store.prefix(_id(document))
 
     def _prompt_tokens(self, prompt: Prompt, document: Document | str | None) -> TokenIds:
-        return prompt_tokens(self._executor.processor, prompt, self._prefix(document))
+        tokens = prompt_tokens(self._executor.processor, prompt, self._prefix(document))
+        return self._followed_by(document, tokens)
+
+    def _followed_by(self, document: Document | str | None, prompt: TokenIds) -> TokenIds:
+        if document is not None:
+            follow_prompt(self._engine, self._store, _id(document), prompt)
+        return prompt
 
     def _complete(
         self,

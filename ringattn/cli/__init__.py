@@ -9,8 +9,9 @@ from typing import Any
 import typer
 
 from ringattn.cli import bench, demo, evaluate, generate, plan, prefill, serve
-from ringattn.cli.options import expand_options
-from ringattn.errors import InputError, PeerError, RingError
+from ringattn.cli.options import Command, expand_options
+from ringattn.cli.terminal import harmless
+from ringattn.errors import InputError, PeerError, RequestError, RingError
 
 _UsageError: Any = typer.BadParameter.__base__  # it has no public name in every version of typer
 
@@ -32,12 +33,12 @@ def build_app() -> typer.Typer:
         evaluate.rope,
         demo.demo,
     ):
-        app.command()(expand_options(command))
+        app.command(cls=Command)(expand_options(command))
     checks = typer.Typer(
         help="Check whether a long context really works.", no_args_is_help=True, rich_markup_mode=None
     )
     for check in (evaluate.needle, evaluate.perplexity, evaluate.compare):
-        checks.command()(expand_options(check))
+        checks.command(cls=Command)(expand_options(check))
     app.add_typer(checks, name="eval")
     return app
 
@@ -60,7 +61,7 @@ def main() -> None:
         _fail(error, 2)
     except PeerError as error:
         _fail(error if speaks else None, 1)
-    except RingError as error:
+    except (RequestError, RingError) as error:
         _fail(error, 1)
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(130)
@@ -71,5 +72,5 @@ def _fail(error: Exception | None, status: int) -> None:
     if isinstance(error, _UsageError):
         error.show()
     elif error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(harmless(f"Error: {error}", sys.stderr), file=sys.stderr)
     sys.exit(status)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from ringattn.cli.config_file import NUMBERS
 from ringattn.cli.files import read_document
 from ringattn.cli.options import Encoding, Output, parse_numbers
 from ringattn.cli.ranks import on_rank_0
@@ -16,10 +17,13 @@ def bench(
     engine: EngineOptions,
     options: BenchOptions,
     lengths: Annotated[
-        str, typer.Option(help="Prompt lengths in tokens, with commas between.")
+        str, typer.Option(help="Prompt lengths in tokens, with commas between.", metavar=NUMBERS)
     ] = "1024,4096",
     rank_counts: Annotated[
-        str | None, typer.Option(help="Numbers of ranks to compare. Default: 1, 2, 4 and so on, up to all.")
+        str | None,
+        typer.Option(
+            help="Numbers of ranks to compare. Default: 1, 2, 4 and so on, up to all.", metavar=NUMBERS
+        ),
     ] = None,
     file: Annotated[str | None, typer.Option(help="Text for the prompts. Default: random tokens.")] = None,
     encoding: Encoding = None,

@@ -7,7 +7,7 @@ from typing import Any
 from ringattn.cli.files import read_document
 from ringattn.config.options import without_repeats
 from ringattn.errors import InputError, unknown
-from ringattn.tokenizer.tokenizer import Message, plain_messages
+from ringattn.tokenizer.chat_template import Message, plain_messages
 from ringattn.tools.evals.cases import Case
 
 _KEYS = ("prompt", "messages", "file", "expected", "id")

@@ -1,6 +1,7 @@
 """ringattn demo"""
 
 import logging
+import sys
 from itertools import islice
 from random import Random
 
@@ -8,6 +9,7 @@ import typer
 
 from ringattn.cli.generate import log_figures
 from ringattn.cli.ranks import on_rank_0
+from ringattn.cli.terminal import harmless
 from ringattn.config.engine import EngineOptions
 from ringattn.tools.haystack import village_sentences
 
@@ -35,7 +37,8 @@ def demo(engine: EngineOptions = _LAPTOP) -> None:
         tokens = executor.processor.chat_tokens(messages, {"continue_final_message": True})
         out = loaded.generate(tokens, max_tokens=16, stop=".")
         trained = executor.config.arch.rope.trained_length
-        print(f"After {out.prompt_tokens:,} tokens (trained for {trained:,}): the pass code is{out.text}.")
+        code = harmless(out.text, sys.stdout)
+        print(f"After {out.prompt_tokens:,} tokens (trained for {trained:,}): the pass code is{code}.")
         log_figures(out, loaded.core.reports())
     if _CODE not in out.text:
         log.error("The model did not find the code.")

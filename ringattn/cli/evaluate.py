@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from ringattn.cli.config_file import JSON_OR_FILE, NUMBERS
 from ringattn.cli.files import read_document
 from ringattn.cli.options import Encoding, Output, changed, parse_numbers
 from ringattn.cli.ranks import on_rank_0
@@ -24,9 +25,13 @@ def needle(
     options: NeedleOptions,
     lengths: Annotated[
         str | None,
-        typer.Option(help="Prompt lengths, with commas between. Default: each quarter of the window."),
+        typer.Option(
+            help="Prompt lengths, with commas between. Default: each quarter of the window.", metavar=NUMBERS
+        ),
     ] = None,
-    depths: Annotated[str, typer.Option(help="Where the needle lies, in percent.")] = "10,30,50,70,90",
+    depths: Annotated[
+        str, typer.Option(help="Where the needle lies, in percent.", metavar=NUMBERS)
+    ] = "10,30,50,70,90",
     file: Annotated[
         str | None, typer.Option(help="The haystack, repeated if short. Default: made up.")
     ] = None,
@@ -60,7 +65,9 @@ def perplexity(
         int | None, typer.Option(min=2, help="Tokens to score. Default: as many as fit.")
     ] = None,
     bins: Annotated[int, typer.Option(min=1, max=1000, help="Stretches of positions to average over.")] = 8,
-    setting: Annotated[list[str] | None, typer.Option(help=f"{_CHANGES} Repeat it for each curve.")] = None,
+    setting: Annotated[
+        list[str] | None, typer.Option(help=f"{_CHANGES} Repeat it for each curve.", metavar=JSON_OR_FILE)
+    ] = None,
     encoding: Encoding = None,
     output: Output = None,
 ) -> None:
@@ -83,8 +90,8 @@ def compare(
     engine: EngineOptions,
     options: CompareOptions,
     prompts: Annotated[str, typer.Option(help='JSON Lines like {"prompt": "...", "expected": "..."}.')],
-    candidate: Annotated[str, typer.Option(help=_CHANGES)],
-    baseline: Annotated[str, typer.Option(help=_CHANGES)] = "{}",
+    candidate: Annotated[str, typer.Option(help=_CHANGES, metavar=JSON_OR_FILE)],
+    baseline: Annotated[str, typer.Option(help=_CHANGES, metavar=JSON_OR_FILE)] = "{}",
     encoding: Encoding = None,
     output: Output = None,
 ) -> None:

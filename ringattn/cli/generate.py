@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +12,7 @@ import typer
 from ringattn.cli.files import read_document
 from ringattn.cli.options import AsJson, Encoding, Raw, System
 from ringattn.cli.ranks import on_rank_0
+from ringattn.cli.terminal import harmless
 from ringattn.config.engine import EngineOptions
 from ringattn.config.options import format_size
 from ringattn.config.sampling import SamplingOptions
@@ -46,7 +48,7 @@ def generate(
         raise InputError("Give --prompt, --file or both.")
     with on_rank_0(engine) as executor:
         from ringattn.documents import saved
-        from ringattn.documents.store import DocumentStore
+        from ringattn.documents.store import DocumentStore, follow_prompt
         from ringattn.engine.blocking import BlockingEngine
         from ringattn.engine.outputs import RequestOutput
         from ringattn.engine.request import Request
@@ -57,12 +59,13 @@ def generate(
 
         loaded = BlockingEngine(executor)
         if document:
-            DocumentStore(loaded.core).load(document)
+            store = DocumentStore(loaded.core)
+            follow_prompt(loaded, store, store.load(document, document.name).id, tokens)
         output = RequestOutput(Request(tokens, sampling))
         for delta in loaded.stream([output.request]):
             output.add(delta)
             if not as_json:
-                print(delta.text, end="", flush=True)
+                print(harmless(delta.text, sys.stdout), end="", flush=True)
         completion = output.completion()
         print(json.dumps(asdict(completion)) if as_json else "", flush=True)
         log_figures(completion, loaded.core.reports())

@@ -3,18 +3,19 @@
 import inspect
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field, asdict, fields
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
-import yaml
+from typer.core import TyperCommand
 
-from ringattn.cli.files import read_text
+from ringattn.cli.config_file import JSON, apply_config, is_null, read_config
 from ringattn.config.engine import EngineOptions
 from ringattn.config.options import Options, without_repeats
-from ringattn.errors import InputError, unknown
+from ringattn.errors import InputError
 
 Encoding = Annotated[
     str | None, typer.Option(help="Encoding of the files. Default: UTF-8, or what a byte order mark says.")
@@ -37,7 +38,7 @@ def expand_options(command: Callable[..., Any]) -> Callable[..., Any]:
     flags = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p not in groups]
     flags += [_flag(setting, group.default) for group in groups[::-1] for setting in fields(group.annotation)]
     config = typer.Option(
-        help="YAML file of these options; a flag wins.", is_eager=True, callback=_apply_config
+        help="YAML file of these options; a flag wins.", is_eager=True, callback=apply_config
     )
     flags.append(_parameter("config", Annotated[Path | None, config], None))
 
@@ -62,7 +63,7 @@ def _parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:
 
 def _flag(setting: Field, defaults: Any) -> inspect.Parameter:
     kind = (get_args(setting.type) or (setting.type,))[0]
-    metavar = "JSON" if kind is dict else "|".join(setting.metadata.get("choices", ())) or None
+    metavar = JSON if kind is dict else "|".join(setting.metadata.get("choices", ())) or None
     names = [f"--{setting.name.replace('_', '-')}"] if setting.default is False else []
     option = typer.Option(*names, help=setting.metadata["help"], metavar=metavar)
     default = getattr(
@@ -78,7 +79,7 @@ def _parse(setting: Field, value: Any) -> Any:
 
 
 def parse_numbers(text: str, name: str, kind: type = int, least: float = 1, most: float = 2**24) -> list[Any]:
-    """A flag's comma-separated numbers. A config file's list arrives in brackets."""
+    """A flag's comma-separated numbers."""
     try:
         numbers = [kind(item) for item in text.strip("[]").split(",")]
     except ValueError:
@@ -103,42 +104,33 @@ def changed(engine: EngineOptions, changes: str, flag: str) -> tuple[str, Engine
         values = {key.replace("-", "_"): value for key, value in parse_json(changes, flag).items()}
         bare = re.sub('["{}]', "", json.dumps(values))
         label = re.sub("rope_parameters: |rope_type: |: true", "", bare) or "as given"
+        options = EngineOptions.of(asdict(engine) | values)
     else:
-        label, values = changes, read_config(Path(changes))
-    if values.get("ranks", engine.ranks) != engine.ranks:
+        label, options = changes, configured(engine, Path(changes))
+    if options.ranks != engine.ranks:
         raise InputError(f"--{flag} cannot change ranks. Give --ranks for the whole run.")
-    return label, EngineOptions.of(asdict(engine) | values)
+    return label, options
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """The file's options, under their Python names."""
+def configured(engine: EngineOptions, path: Path) -> EngineOptions:
+    """`engine` with the options of a file, read as --config reads them. A null there unsets one."""
+    unset = {name: None for name, node in read_config(path).items() if is_null(node)}
+    defaults = EngineOptions.of(asdict(engine) | unset)
 
-    class Loader(yaml.SafeLoader):
-        def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-            return without_repeats(self.construct_pairs(node, deep=True), path)
+    def collect(options: EngineOptions = defaults) -> EngineOptions:
+        return options
 
-    # PyYAML follows YAML 1.1, in which 1e6 is a string.
-    Loader.add_implicit_resolver(
-        "tag:yaml.org,2002:float", re.compile(r"^\d+\.?\d*[eE][-+]?\d+$"), "0123456789"
-    )
-    try:
-        values = yaml.load(read_text(path), Loader) or {}
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(values, dict):
-        raise InputError(f"{path} must hold lines of `option: value`.")
-    return {str(key).replace("-", "_"): value for key, value in values.items()}
+    app = typer.Typer(add_completion=False)
+    app.command()(expand_options(collect))
+    return app([f"--config={path}"], standalone_mode=False)
 
 
-def _apply_config(context: typer.Context, path: Path | None) -> None:
-    if path is None:
-        return
-    known = {parameter.name: parameter for parameter in context.command.params if parameter.name != "config"}
-    context.default_map = {}
-    for key, value in read_config(path).items():
-        if key not in known:
-            raise unknown(f"option in {path}:", key, map(str, known))
-        if value is not None:  # as text, so that it is checked exactly as the flag would be
-            items = value if isinstance(value, list) and known[key].multiple else [value]
-            texts = [item if isinstance(item, str) else json.dumps(item, default=str) for item in items]
-            context.default_map[key] = texts if known[key].multiple else texts[0]
+class Command(TyperCommand):
+    """Refuses a flag that is given twice where only one value can count."""
+
+    def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
+        _, _, given = self.make_parser(context).parse_args(list(arguments))
+        for flag, count in Counter[Any](given).items():
+            if count > 1 and not flag.multiple and not (flag.is_flag and not flag.secondary_opts):
+                raise InputError(f"{'/'.join(flag.opts + flag.secondary_opts)} is given twice. Give it once.")
+        return super().parse_args(context, arguments)

@@ -61,7 +61,9 @@ def _usual_length(processor: "InputProcessor", names: list[str], encoding: str |
     if not paths:
         raise InputError(f"There are no files in {names[0]}.")
     tokenizer = processor.require_tokenizer()
-    lengths = sorted(len(tokenizer.encode_plain(read_document(str(path), encoding))) for path in paths)
+    lengths = sorted(
+        sum(1 for _ in tokenizer.encode_plain(read_document(str(path), encoding))) for path in paths
+    )
     return lengths[math.ceil(0.95 * len(lengths)) - 1]
 
 

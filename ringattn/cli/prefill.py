@@ -1,6 +1,10 @@
 """ringattn prefill"""
 
 import logging
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -38,5 +42,17 @@ def prefill(
         check_free(save)
         loaded = BlockingEngine(executor)
         store = DocumentStore(loaded.core)
-        store.save(prefill_document(loaded, store, prefix).id, save)
+        document = prefill_document(loaded, store, prefix)
+        with _unwinding_on_sigterm():
+            store.save(document.id, save)
         log.info(f"Saved {len(prefix.tokens):,} tokens to {save}")
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """SIGTERM would end the process on the spot, and leave the draft behind."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

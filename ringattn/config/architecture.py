@@ -1,22 +1,14 @@
 """A model's shape, read from its config.json. What is not implemented is refused here, by name."""
 
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ringattn.config.rope import RopeConfig, resolve_rope
+from ringattn.config.rope import ORIGINAL, RopeConfig, resolve_rope
 from ringattn.errors import InputError
 
-_MISTRAL = {"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131072}
-_QWEN = {"num_key_value_heads": 32, "sliding_window": 4096, "max_position_embeddings": 32768}
-# For each model_type: its class's name, and what an absent key means.
-_FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
-    "llama": ("LlamaForCausalLM", {"max_position_embeddings": 2048}),
-    "mistral": ("MistralForCausalLM", _MISTRAL),
-    "ministral": ("MinistralForCausalLM", _MISTRAL),
-    "qwen2": ("Qwen2ForCausalLM", _QWEN),
-    "qwen3": ("Qwen3ForCausalLM", _QWEN | {"head_dim": 128}),
-    "phi3": ("Phi3ForCausalLM", {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}),
-}
+_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "phi3")
+_OTHER_TASKS = ("Classification", "QuestionAnswering")  # ends of the names of classes that write no text
 _UNIMPLEMENTED = (
     "quantization_config",
     "quantization",
@@ -60,26 +52,26 @@ class Architecture:
 
 def read_architecture(config: dict[str, Any], rope_override: dict[str, Any] | None = None) -> Architecture:
     _refuse_unimplemented(config)
-    family = config["model_type"]
-    config = {"rms_norm_eps": 1e-6} | _FAMILIES[family][1] | config
+    family, auto = config["model_type"], _auto_config(config)
 
     def size(key: str, default: int | None = None) -> int:
-        value = default if config.get(key) is None else config[key]
+        value = default if getattr(auto, key, None) is None else getattr(auto, key)
         if type(value) is not int or value < 1:
             raise InputError(f"config.json needs {key} as a positive whole number, not {value!r}.")
         return value
 
     heads = size("num_attention_heads")
-    kv_heads = size("num_key_value_heads", heads)
+    kv_heads = size("num_key_value_heads")
     if heads % kv_heads:
         raise InputError(f"num_attention_heads ({heads}) is no multiple of num_key_value_heads ({kv_heads}).")
     head_dim = size("head_dim", size("hidden_size") // heads)
     size("max_position_embeddings")
+    size("num_hidden_layers")
 
     biased = {"qkv"} if family == "qwen2" else set()
-    if family in ("llama", "qwen3") and config.get("attention_bias"):
+    if family in ("llama", "qwen3") and auto.attention_bias:
         biased |= {"qkv", "output"}
-    if family == "llama" and config.get("mlp_bias"):
+    if family == "llama" and auto.mlp_bias:
         biased |= {"gate_up", "down"}
     return Architecture(
         family=family,
@@ -89,15 +81,12 @@ def read_architecture(config: dict[str, Any], rope_override: dict[str, Any] | No
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        norm_eps=config["rms_norm_eps"],
-        windows=tuple(
-            size("sliding_window") if sliding else None
-            for sliding in _sliding_layers(config, size("num_hidden_layers"))
-        ),
+        norm_eps=auto.rms_norm_eps,
+        windows=tuple(size("sliding_window") if sliding else None for sliding in _sliding_layers(auto)),
         biased=frozenset(biased),
-        tied_embeddings=bool(config.get("tie_word_embeddings")),
-        stored_dtype=config.get("dtype") or config.get("torch_dtype") or "float32",
-        rope=resolve_rope(config, head_dim, rope_override),
+        tied_embeddings=auto.tie_word_embeddings,
+        stored_dtype=str(auto.dtype or "float32").removeprefix("torch."),
+        rope=resolve_rope(_rope_settings(config, auto), head_dim, rope_override),
     )
 
 
@@ -105,10 +94,9 @@ def _refuse_unimplemented(config: dict[str, Any]) -> None:
     family = config.get("model_type")
     if family not in _FAMILIES:
         raise InputError(f"model_type {family!r} is not implemented. ringattn runs {', '.join(_FAMILIES)}.")
-    classes = {name for name, _ in _FAMILIES.values()}
     for name in config.get("architectures") or ():
-        if name not in classes:
-            raise InputError(f"Architecture {name} is not implemented, only {_FAMILIES[family][0]}.")
+        if str(name).endswith(_OTHER_TASKS):
+            raise InputError(f"Architecture {name} is not implemented, only causal language models.")
     for key in _UNIMPLEMENTED:
         if config.get(key):
             raise InputError(f"config.json sets {key} to {config[key]!r}, which is not implemented.")
@@ -120,18 +108,30 @@ def _refuse_unimplemented(config: dict[str, Any]) -> None:
             raise InputError(f"layer_types entry {kind!r} is not implemented.")
 
 
-def _sliding_layers(config: dict[str, Any], layers: int) -> list[bool]:
-    family, kinds = config["model_type"], config.get("layer_types")
-    qwen = family in ("qwen2", "qwen3")
-    if (
-        family == "llama"
-        or config.get("sliding_window") is None
-        or (qwen and not config.get("use_sliding_window"))
-    ):
-        return [False] * layers
-    if kinds and family != "phi3":
-        if len(kinds) != layers:
-            raise InputError(f"layer_types has {len(kinds)} entries for {layers} layers.")
-        return [kind == "sliding_attention" for kind in kinds]
-    first = config.get("max_window_layers", 28) if qwen else 0
-    return [layer >= first for layer in range(layers)]
+def _auto_config(config: dict[str, Any]) -> Any:
+    """What transformers makes of it, defaults included. RoPE is ours to read, with its conflicts."""
+    from transformers import AutoConfig
+
+    rest = {key: value for key, value in config.items() if key not in ("rope_scaling", "rope_parameters")}
+    try:
+        return AutoConfig.for_model(**deepcopy(rest))
+    except Exception as error:  # its validators raise nearly anything
+        raise InputError(f"config.json is not valid: {' '.join(str(error).split())}") from None
+
+
+def _rope_settings(config: dict[str, Any], auto: Any) -> dict[str, Any]:
+    """`config` with the lengths that RoPE needs."""
+    lengths = {"max_position_embeddings": auto.max_position_embeddings}
+    # Phi-3's class has an original length of its own, which wins over the one among its RoPE values.
+    scaling = config.get("rope_scaling") or config.get("rope_parameters")
+    if auto.model_type == "phi3" and isinstance(scaling, dict) and "long_factor" in scaling:
+        lengths[ORIGINAL] = auto.original_max_position_embeddings
+    return config | lengths
+
+
+def _sliding_layers(auto: Any) -> list[bool]:
+    if auto.model_type == "llama" or auto.sliding_window is None:
+        return [False] * auto.num_hidden_layers
+    if auto.model_type == "phi3" or not getattr(auto, "layer_types", None):
+        return [True] * auto.num_hidden_layers
+    return [kind == "sliding_attention" for kind in auto.layer_types]

@@ -1,13 +1,29 @@
 """A checkpoint's files, in a folder or on the hub: its configs, and where its weights lie."""
 
 import json
+import logging
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from ringattn.errors import InputError
 
-_INDEX = "model.safetensors.index.json"
+log = logging.getLogger(__name__)
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+# All that is read besides the weights.
+_SMALL_FILES = [
+    *(
+        "config.json",
+        "generation_config.json",
+        "*.index.json",
+        "*.jinja",
+        "chat_template.json",
+        "tokenizer*.json",
+    ),
+    *("special_tokens_map.json", "added_tokens.json", "tokenizer.model*", "tekken.json", "vocab.json"),
+    "merges.txt",
+]
 
 
 class Checkpoint:
@@ -21,16 +37,18 @@ class Checkpoint:
         if self._on_hub:
             if self.folder.exists() or name.startswith(("/", ".", "~")):
                 raise InputError(f"The model {name} is not a folder. Give the folder that holds config.json.")
-            self._download(["*.json", "*.jinja", "tokenizer.model", "merges.txt"], shown=False)
+            self._download(_SMALL_FILES, shown=False)
         self.config = self._read_json(self._config_name)
         if not self.config:
             raise InputError(f"The model {name} has no config.json.")
 
     @property
+    def generation_config(self) -> dict[str, Any]:
+        return self._read_json("generation_config.json")
+
+    @property
     def eos_tokens(self) -> set[int]:
-        listed = [
-            config.get("eos_token_id") for config in (self.config, self._read_json("generation_config.json"))
-        ]
+        listed = [config.get("eos_token_id") for config in (self.config, self.generation_config)]
         return {
             token for ids in listed if ids is not None for token in (ids if isinstance(ids, list) else [ids])
         }
@@ -40,15 +58,23 @@ class Checkpoint:
             raise InputError(
                 f"{self.name} is only a config. Give the model's folder, or --load-format dummy."
             )
-        names = sorted(set(self._read_json(_INDEX).get("weight_map", {}).values())) or ["model.safetensors"]
-        if self._on_hub and not all((self.folder / name).is_file() for name in names):
-            self._download(names, shown=True)
+        if self._on_hub and not all((self.folder / name).is_file() for name in self._weight_names()):
+            self._download([_WEIGHTS, *self._weight_names()], shown=True)
+        names = self._weight_names()
         for name in names:
             if not (self.folder / name).is_file():
                 raise InputError(
                     f"The model {self.name} has no {name}. Only safetensors load, never pickles."
                 )
         return [self.folder / name for name in names]
+
+    def _weight_names(self) -> list[str]:
+        """In the order of transformers: what config.json names, else the single file, else the shards."""
+        name = self.config.get("transformers_weights")
+        name = str(name or (_WEIGHTS if (self.folder / _WEIGHTS).is_file() else _INDEX))
+        if name.endswith(".safetensors"):
+            return [name]
+        return sorted(set(self._read_json(name).get("weight_map", {}).values())) or [_WEIGHTS]
 
     def _read_json(self, name: str) -> dict[str, Any]:
         path = self.folder / name
@@ -69,9 +95,12 @@ class Checkpoint:
                 folder = snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
         except Exception as error:  # the hub client raises its own, the HTTP library's and the OS's errors
             reason = " ".join(str(error).split("\n\n")[0].split())
-            raise InputError(
-                f"The model {self.name} is not a folder, and the hub did not give it: {reason} "
-                "Check the name; a gated model needs `hf auth login`."
-            ) from None
+            folder = getattr(error, "snapshot_path", "")  # offline, of a cached model that lacks some files
+            if not folder:
+                raise InputError(
+                    f"The model {self.name} is not a folder, and the hub did not give it: {reason} "
+                    "Check the name; a gated model needs `hf auth login`."
+                ) from None
+            log.warning("Going on with the cached files. %s", reason)
         self.folder = Path(folder)
         self.revision = self.folder.name  # the commit, so that all files on all ranks come from one

@@ -5,11 +5,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ringattn.errors import InputError, unknown
+from ringattn.errors import ContextLengthError, InputError, unknown
 
 ORIGINAL = "original_max_position_embeddings"
 _SHARED = {"rope_type", "rope_theta", "partial_rotary_factor", ORIGINAL}
-_HARMLESS = {"finetuned"}
+# Keys of published configs that transformers ignores too.
+_FOREIGN_KEYS = {"attn_factor", "extrapolation_factor", "short_mscale", "long_mscale"}
 _YARN_KEYS = {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"}
 # For each type: the keys that it needs, and those that it may have.
 _KEYS: dict[str, tuple[set[str], set[str]]] = {
@@ -47,14 +48,15 @@ class RopeConfig:
     def describe(self) -> str:
         return ", ".join(f"{key}={brief(value)}" for key, value in self.values.items())
 
-    def refusal(self, subject: str, length: int) -> InputError:
+    def refusal(self, subject: str, length: int, limit: int) -> ContextLengthError:
+        """For a length past the valid one. `limit` is the one in effect, which may be lower."""
         factor = math.ceil(length / self.trained_length)
         extension = json.dumps({"rope_type": "yarn", "factor": float(factor), ORIGINAL: self.trained_length})
-        return InputError(
-            f"{subject} {length:,} tokens, but the model is valid up to {self.valid_length:,}. "
-            f"{self.limit_note}Extend it with --rope-parameters '{extension}', "
-            "or pass --allow-extrapolation to run it unreliably as it is."
+        advice = (
+            f"It is valid up to {self.valid_length:,}. {self.limit_note}Extend it with --rope-parameters "
+            f"'{extension}', or pass --allow-extrapolation to run it unreliably as it is."
         )
+        return ContextLengthError.of(subject, length, limit, advice)
 
 
 def brief(value: Any) -> str:
@@ -78,6 +80,9 @@ def resolve_rope(config: dict[str, Any], head_dim: int, override: dict[str, Any]
     }
     if values["rope_type"] == "yarn" and bool(values.get("mscale")) != bool(values.get("mscale_all_dim")):
         warnings.append("mscale and mscale_all_dim take effect only together; the one given has none.")
+
+    if values["rope_type"] == "dynamic":
+        warnings.append(f"dynamic scaling cannot reuse the KV of prompts past {longest:,} tokens; yarn can.")
 
     trained = values.get(ORIGINAL, native)
     scaled = int(values.get("factor", 1) * trained)
@@ -120,13 +125,28 @@ def _read_checkpoint(config: dict[str, Any], warnings: list[str]) -> dict[str, A
             warnings.append(
                 f"config.json gives {key} as both {config[key]} and {inner}; using {stored[key]}."
             )
-    return stored
+    unused = _unused_keys(stored, config["model_type"])
+    if unused:
+        warnings.append(f"config.json sets {', '.join(unused)}, which this model's RoPE does not read.")
+    return {key: value for key, value in stored.items() if key not in unused}
+
+
+def _unused_keys(stored: dict[str, Any], family: str) -> list[str]:
+    """Keys that are no misspellings, but that have no effect in transformers either."""
+    kind = stored["rope_type"]
+    keys_of = {name: required | optional for name, (required, optional) in _KEYS.items()}
+    unused = _FOREIGN_KEYS.union(*keys_of.values()) - keys_of.get(kind, set())
+    if kind == "default" and stored.get("factor") not in (None, 1):
+        unused.remove("factor")  # its type was forgotten, which is an error
+    if kind == "default" and family != "phi3" and stored.get("partial_rotary_factor") != 1:
+        unused.add("partial_rotary_factor")
+    return sorted(unused & stored.keys())
 
 
 def _with_one_type_key(raw: Any, origin: str, aliases: dict[str, str] | None = None) -> dict[str, Any]:
     if not isinstance(raw, dict):
         raise InputError(f"{origin} must be a JSON object, not {raw!r}.")
-    values = {key: value for key, value in raw.items() if key not in _HARMLESS}
+    values = {key: value for key, value in raw.items() if key != "finetuned"}
     names = [str(values.pop(key)) for key in ("rope_type", "type") if key in values]
     kinds = {(aliases or {}).get(name, name) for name in names}
     if len(kinds) > 1:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -14,7 +15,7 @@ from torch import Tensor
 from ringattn.distributed.groups import Membership, gloo_group, wait_for
 from ringattn.errors import InputError, PeerError
 
-_FOREVER = timedelta(days=3650)
+FOREVER = timedelta(days=3650)
 _FRAME = 2**14  # bytes of a command that travel with its length; a decode step at 128K tokens fits
 
 
@@ -35,7 +36,7 @@ class Control:
 
     def _broadcast_bytes(self, data: bytes, length: int) -> bytearray:
         buffer = bytearray(data.ljust(length))
-        timeout = _FOREVER if self.rank else self.timeout
+        timeout = FOREVER if self.rank else self.timeout
         wait_for(self._group.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, timeout))
         return buffer
 
@@ -44,7 +45,7 @@ class Control:
         if self.size == 1:
             return [message]
         body = json.dumps(message).encode()
-        length = int(self._gather(torch.tensor([len(body)]), _FOREVER if patient else self.timeout).max())
+        length = int(self._gather(torch.tensor([len(body)]), FOREVER if patient else self.timeout).max())
         padded = torch.frombuffer(bytearray(body.ljust(length)), dtype=torch.uint8)
         return [json.loads(row.numpy().tobytes()) for row in self._gather(padded, self.timeout)]
 
@@ -79,20 +80,30 @@ class Control:
 
 
 class Lifeline:
-    """Calls `on_end` within about a second when any rank dies or closes. NCCL would wait for its timeout."""
+    """A heartbeat among all ranks, on a thread of its own, so that it goes on through the longest step.
+
+    It calls `on_end` within about a second when any rank dies or closes. NCCL would wait for its timeout.
+    """
 
     def __init__(self, member: Membership, timeout: timedelta, on_end: Callable[[], None]) -> None:
+        self._last_beat = time.monotonic()
         self._closing = threading.Event()
         self._thread = threading.Thread(
             target=self._beat, args=(gloo_group(member, "lifeline", timeout), on_end), daemon=True
         )
         self._thread.start()
 
+    @property
+    def silent_seconds(self) -> float:
+        """Since all ranks last answered."""
+        return time.monotonic() - self._last_beat
+
     def _beat(self, group: Any, on_end: Callable[[], None]) -> None:
         closing = torch.zeros(1)
         with suppress(PeerError, RuntimeError):
             while not closing:
                 wait_for(group.allreduce([closing.fill_(self._closing.wait(0.5))]))
+                self._last_beat = time.monotonic()
         on_end()
 
     def close(self) -> None:

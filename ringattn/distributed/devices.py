@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from ringattn.distributed.cgroups import free_in_cgroups
 from ringattn.errors import InputError
 
 
@@ -39,11 +40,7 @@ def free_memory(device: torch.device, sharers: int) -> int:
         return torch.cuda.mem_get_info(device)[0] // sharers
     if sys.platform != "linux":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4 // sharers
-    free = _proc_bytes("/proc/meminfo", "MemAvailable")
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (limit := container.read_text().strip()).isdigit():
-        free = min(free, int(limit))
-    free //= 2 * sharers
+    free = min([_proc_bytes("/proc/meminfo", "MemAvailable"), *free_in_cgroups()]) // (2 * sharers)
     for kind, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
         if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             free = min(free, cap - _proc_bytes("/proc/self/status", used))

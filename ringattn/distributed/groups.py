@@ -7,7 +7,7 @@ group is untouched and several engines can share a process.
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -79,14 +79,12 @@ def _background_priority() -> Iterator[None]:
     gloo's socket thread otherwise displaces the thread whose lock it then spins on, which makes
     a small collective ten times slower on a host without idle cores.
     """
-    if not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
+    with ExitStack() as restore:
+        with suppress(OSError):  # sandboxes such as gVisor refuse it, which costs only speed
+            if hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
-        return
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    try:
-        yield
-    finally:
-        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def nccl_group(member: Membership, name: str, timeout: timedelta) -> Any:
@@ -106,7 +104,9 @@ def wait_for(work: Any, spin_seconds: float = 0) -> None:
     try:
         work.wait()
     except RuntimeError as error:
-        what = (
-            "did not answer within distributed_timeout_seconds" if "imed out" in str(error) else "has ended"
-        )
-        raise PeerError(f"Another rank {what}, so the ring cannot go on.") from error
+        if "imed out" in str(error):
+            raise PeerError(
+                "Another rank did not answer in time, so the ring cannot go on.",
+                "distributed_timeout_seconds sets that time.",
+            ) from error
+        raise PeerError("Another rank has ended, so the ring cannot go on.") from error

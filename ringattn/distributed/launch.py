@@ -49,8 +49,14 @@ class WorkerProcesses:
         time.sleep(0.1)  # a process's sockets close before its status is there
         return [rank for rank, process in enumerate(self._processes, 1) if process.poll() == -9]
 
-    def close(self) -> None:
+    def kill(self) -> None:
+        """It waits for nothing, and any thread may call it."""
         for process in self._processes:
-            with process:  # closes its pipes and reaps it
-                process.kill()
+            process.kill()
         self._folder.cleanup()
+
+    def close(self) -> None:
+        self.kill()
+        for process in self._processes:
+            with process:  # closes its pipes
+                process.wait()

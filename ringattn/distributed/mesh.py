@@ -5,7 +5,7 @@ import socket
 
 import torch
 
-from ringattn.distributed.control import Control, Lifeline
+from ringattn.distributed.control import FOREVER, Control, Lifeline
 from ringattn.distributed.devices import memory_pool, synchronize
 from ringattn.distributed.groups import Membership
 from ringattn.distributed.transport import Transport
@@ -40,9 +40,16 @@ class Mesh:
         )
         self.capturable = use_nccl  # gloo's transfers go through the host, which no CUDA graph can hold
         self.aborted = False
-        self._lifeline = (
-            Lifeline(member, control.timeout, self._abort) if use_nccl and member.size > 1 else None
-        )
+        self._lifeline = None
+        if member.size > 1 and use_nccl:
+            self._lifeline = Lifeline(member, control.timeout, self._abort)
+        elif member.size > 1:  # gloo's transfers end by themselves, so it only listens
+            self._lifeline = Lifeline(member, FOREVER, lambda: None)
+
+    @property
+    def silent_seconds(self) -> float:
+        """Since all ranks last showed a sign of life. Any thread may ask."""
+        return self._lifeline.silent_seconds if self._lifeline else 0
 
     def connect(self, device: torch.device) -> None:
         """NCCL connects, and takes its memory, at the first call of each kind. All ranks call this."""

@@ -6,15 +6,18 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
+import numpy as np
+
 from ringattn.errors import InputError
+from ringattn.tokenizer.chat_template import Message, plain_messages
 from ringattn.tokenizer.inputs import InputProcessor, Prompt
 from ringattn.tokenizer.token_ids import TokenIds, Tokens, as_tokens, common_length
-from ringattn.tokenizer.tokenizer import Message, plain_messages
 
 _ENDING = 2048  # characters that stand in for the whole text while a question is tokenized
 _MARGIN = 4  # tokens before the text's end that may still merge with what follows
 _OVERLAP = 16  # tokens before the margin on which the whole text and its ending must agree
 _SAMPLE_QUESTIONS = ("a", "\n\n1", " the", "'s")  # each may merge with the text's end in another way
+_LATER_TURNS = ({"role": "assistant", "content": "a"}, {"role": "user", "content": "b"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +52,9 @@ class DocumentPrefix:
             tokens = self._render(self.text, lambda text: processor.tokens(f"{text}{prompt}"))
         else:
             if isinstance(prompt, str):
-                prompt = processor.require_tokenizer().encode(prompt, add_special_tokens=False)
+                prompt = processor.require_tokenizer().encode(
+                    prompt, add_special_tokens=False, limit=processor.limit
+                )
             document = (
                 TokenIds.of(self.tokens) if self.text is None else self._render(self.text, processor.tokens)
             )
@@ -67,13 +72,30 @@ class DocumentPrefix:
         processor.config.check_length(len(tokens))
         return tokens
 
-    def _tokenized(self, processor: InputProcessor, text: str) -> "DocumentPrefix":
+    def begins(self, prompt: TokenIds) -> bool:
+        return prompt.common_length(TokenIds.of(self.tokens)) == len(self.tokens)
+
+    def other_form(self, processor: InputProcessor) -> "DocumentPrefix | None":
+        """Where a template moves the system message to the last turn, first and later turns begin apart."""
+        if self.text is None or self.system is None:
+            return None
+        first, later = (
+            self._tokenized(processor, self.text[-_ENDING:], turns) for turns in ((), _LATER_TURNS)
+        )
+        if np.array_equal(first.tokens, later.tokens):
+            return None
+        forms = (self._tokenized(processor, self.text, later_turns) for later_turns in (_LATER_TURNS, ()))
+        return next((form for form in forms if not np.array_equal(form.tokens, self.tokens)), None)
+
+    def _tokenized(
+        self, processor: InputProcessor, text: str, later_turns: Sequence[Message] = ()
+    ) -> "DocumentPrefix":
         """With the tokens that no question changes, found by asking a few about the text's ending."""
 
         def ask(document: str, question: str) -> list[int]:
             if self.raw:
                 return processor.tokens(document + question)
-            return self._chat(processor, document, [{"role": "user", "content": question}], {})
+            return self._chat(processor, document, [{"role": "user", "content": question}, *later_turns], {})
 
         whole = ask(text, _SAMPLE_QUESTIONS[0])
         ending, *others = (ask(text[-_ENDING:], question) for question in _SAMPLE_QUESTIONS)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import tempfile
 import zlib
 from contextlib import suppress
@@ -13,15 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
+from ringattn.documents.drafts import drafted
 from ringattn.documents.prefix import DocumentPrefix
 from ringattn.engine.commands import Save
 from ringattn.engine.executor import Executor
-from ringattn.errors import InputError
+from ringattn.errors import InputError, RequestError
 from ringattn.kv_cache.allocator import Pages
-from ringattn.kv_cache.files import Part, flush, write_file
+from ringattn.kv_cache.files import Part, write_file
 
 MANIFEST = "document.safetensors"
-DRAFT_PREFIX = ".ringattn-saving-"
 _VERSION = "1"
 
 
@@ -62,24 +61,17 @@ def write(executor: Executor, prefix: DocumentPrefix, pages: Pages, folder: Path
     facts = asdict(prefix) | {"fingerprint": fingerprint(executor)}
     tokens = torch.from_numpy(facts.pop("tokens"))
     facts["salt"] = salt = zlib.crc32(tokens.numpy().tobytes()) >> 2 | 1
-    draft = None
     try:
-        draft = Path(tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=folder.parent)).absolute()
-        facts["parts"] = executor.run(Save(str(draft), pages.tobytes(), len(tokens), salt))
-        tensors = {
-            "tokens": tokens,
-            "json": torch.frombuffer(bytearray(json.dumps(facts).encode()), dtype=torch.uint8),
-        }
-        metadata = {"format": "ringattn.document", "version": _VERSION, "sha256": _digest(tensors)}
-        write_file(draft / MANIFEST, tensors, metadata)
-        flush(draft)
-        draft.rename(folder)
-        flush(folder.parent)
+        with drafted(folder) as draft:
+            facts["parts"] = executor.run(Save(str(draft), pages.tobytes(), len(tokens), salt))
+            tensors = {
+                "tokens": tokens,
+                "json": torch.frombuffer(bytearray(json.dumps(facts).encode()), dtype=torch.uint8),
+            }
+            metadata = {"format": "ringattn.document", "version": _VERSION, "sha256": _digest(tensors)}
+            write_file(draft / MANIFEST, tensors, metadata)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
-    finally:
-        if draft:
-            shutil.rmtree(draft, ignore_errors=True)
 
 
 def read(folder: Path) -> Saved:
@@ -110,8 +102,8 @@ def check_match(folder: Path, written_by: dict[str, Any], executor: Executor) ->
     for key, ours in fingerprint(executor).items():
         if written_by[key] != ours:
             raise InputError(
-                f"{folder} was saved with other {key}: {written_by[key]}, where this engine has {ours}. "
-                "Use the same model and options, or prefill the document again."
+                f"{folder} was saved with other {key}: {written_by[key]}, where this engine has {ours}.",
+                "Use the same model and options, or prefill the document again.",
             )
 
 
@@ -121,7 +113,7 @@ def remove(folder: Path) -> None:
         for path in [folder / MANIFEST, *folder.glob("kv-*.safetensors")]:
             path.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"Cannot remove {folder}: {error.strerror}.") from None
+        raise RequestError(f"Cannot remove {folder}: {error.strerror}.") from None
     with suppress(OSError):
         folder.rmdir()
 

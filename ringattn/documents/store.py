@@ -1,8 +1,8 @@
 """The one store of documents, for the Python interface, the command line and the service."""
 
+import json
 import logging
 import secrets
-import shutil
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,13 +10,14 @@ from typing import Literal
 
 from ringattn.config.sampling import SamplingOptions
 from ringattn.documents import saved
+from ringattn.documents.drafts import clear_drafts
 from ringattn.documents.prefix import DocumentPrefix
 from ringattn.engine.blocking import BlockingEngine
 from ringattn.engine.commands import Restore
 from ringattn.engine.core import EngineCore
 from ringattn.engine.outputs import Delta
 from ringattn.engine.request import Request
-from ringattn.errors import InputError, NoRoomError, NotFoundError
+from ringattn.errors import InputError, NoRoomError, NotFoundError, RequestError, RingattnError
 from ringattn.kv_cache.allocator import Pages
 from ringattn.tokenizer.token_ids import TokenIds
 
@@ -40,7 +41,8 @@ class Entry:
     request: Request | None = None  # it holds the pin
     prefilled_tokens: int = 0
     error: str | None = None
-    lacks_room: bool = False  # it is saved, and loads once there is room
+    lacks_room: bool = False  # that is why it has failed
+    other_form: DocumentPrefix | None = None  # of `prefix`, once a chat has needed it
 
     @property
     def document(self) -> Document:
@@ -50,7 +52,7 @@ class Entry:
 
 
 class DocumentStore:
-    """Any thread may read it, `create` and `add`. The rest uses the core, so it runs between steps."""
+    """Any thread may read it, and call `form_to_pin`, `create` and `add`. The rest runs between steps."""
 
     def __init__(self, core: EngineCore, folder: Path | None = None) -> None:
         """With a `folder`, each document is saved there under its id."""
@@ -74,20 +76,60 @@ class DocumentStore:
             return None
         entry = self.entry(name)
         if entry.error:
-            raise InputError(f"The document {name} has failed: {entry.error}")
+            kind = NoRoomError if entry.lacks_room else RequestError
+            raise kind(f"The document {name} has failed: {entry.error}")
         return entry.prefix
+
+    def form_to_pin(self, name: str, prompt: TokenIds) -> DocumentPrefix | None:
+        """For a prompt that names a document: what `move_pin` should pin instead, if anything."""
+        entry = self.entry(name)
+        if entry.prefix is None or entry.prefix.begins(prompt):
+            return None
+        other = entry.other_form or entry.prefix.other_form(self._core.processor)
+        if other and other.begins(prompt):
+            return other
+        log.warning(
+            "Document %s: a request has another use or system message than its pinned KV, so it is prefilled "
+            "unless it is cached.",
+            name,
+        )
+        return None
+
+    def move_pin(self, name: str, form: DocumentPrefix) -> None:
+        """The old KV stays cached for as long as there is room, so the document never needs it twice."""
+        entry = self._entries.get(name)
+        if not (entry and entry.status == "ready" and entry.request) or entry.prefix is form:
+            return
+        _, request = self.create(form, name)
+        self._core.abort(entry.request, keep_cached=True)
+        try:
+            self._core.add_request(request)
+        except NoRoomError:
+            self._core.add_request(request := replace(entry.request))
+            self.add(replace(entry, request=request))
+            raise
+        tokens = len(form.tokens)
+        self.add(
+            replace(entry, prefix=form, other_form=entry.prefix, request=request, prefilled_tokens=tokens)
+        )
+        log.warning(
+            "Document %s: the chat template moves the system message to the last turn, so the pin moves to "
+            "this chat's form of it, which is prefilled unless it is cached.",
+            name,
+        )
 
     def create(self, prefix: DocumentPrefix, name: str | None = None) -> tuple[Entry, Request]:
         """A checked entry that is not in the store yet, and the request that prefills it."""
         config = self._core.config
         rope = config.arch.rope
         if not config.options.enable_prefix_caching:
-            raise InputError("Documents need enable_prefix_caching.")
+            raise InputError("Documents need prefix caching, which is off.", "Set enable_prefix_caching.")
         if rope.type == "dynamic" and len(prefix.tokens) >= rope.max_position_embeddings:
+            yarn = json.dumps({"rope_type": "yarn", "factor": rope.values["factor"]})
             raise InputError(
                 f"Dynamic RoPE changes with every token past {rope.max_position_embeddings:,}, so this "
-                """document's KV could never be reused. Use YaRN: --rope-parameters '{"rope_type": "yarn", """
-                f""""factor": {rope.values["factor"]}}}'."""
+                "document's KV could never be reused.",
+                f"Use YaRN: --rope-parameters '{yarn}'.",
             )
         config.check_length(len(prefix.tokens))
         request = Request(TokenIds.of(prefix.tokens), SamplingOptions(max_tokens=0), pins=True)
@@ -161,19 +203,20 @@ class DocumentStore:
     def load_those_without_room(self) -> None:
         """Tries them again. It is worth calling once a document has been deleted."""
         for entry in self.entries():
-            if entry.lacks_room and self._folder:
+            if entry.lacks_room and entry.prefix is None and self._folder:
                 self._load_listed(self._folder / entry.id)
 
     def _load_listed(self, folder: Path) -> None:
         try:
             document = self.load(folder, folder.name).document
         except InputError as error:
-            self._fail(Entry(folder.name, "failed", lacks_room=isinstance(error, NoRoomError)), error)
+            self._fail(Entry(folder.name, "failed"), error)
         else:
             log.info(f"Loaded the document {document.id}: {document.tokens:,} tokens")
 
-    def _fail(self, entry: Entry, error: Exception) -> None:
-        self.add(replace(entry, status="failed", request=None, prefilled_tokens=0, error=str(error)))
+    def _fail(self, entry: Entry, error: RingattnError) -> None:
+        lacks_room = isinstance(error, NoRoomError)
+        self.add(Entry(entry.id, "failed", entry.prefix, error=error.message, lacks_room=lacks_room))
         log.warning("Document %s: %s", entry.id, error)
 
 
@@ -190,12 +233,17 @@ def prefill_document(engine: BlockingEngine, store: DocumentStore, prefix: Docum
     return entry.document
 
 
+def follow_prompt(engine: BlockingEngine, store: DocumentStore, name: str, prompt: TokenIds) -> None:
+    """Has the document's pin serve a prompt that names it."""
+    if form := store.form_to_pin(name, prompt):
+        engine.call(store.move_pin, name, form)
+
+
 def prepare_folder(folder: Path) -> None:
     """Makes sure that a store's folder can be written, and clears what an interrupted save left."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-        for draft in folder.glob(f"{saved.DRAFT_PREFIX}*"):
-            shutil.rmtree(draft)
+        clear_drafts(folder)
     except OSError as error:
         raise InputError(f"Cannot use {folder} for documents: {error.strerror}.") from None

@@ -11,6 +11,7 @@ from ringattn.engine.request_queue import RequestQueue
 from ringattn.engine.sequence import Sequence
 
 _WORTH_WAITING = 4  # pages that another sequence is about to compute
+_PREFILL_GAIN = 16  # tokens that a prefill computes in the time of one decode, at the least
 
 
 class Admission:
@@ -20,6 +21,7 @@ class Admission:
         self.running: dict[Sequence, PageTable] = {}  # in the order in which they entered
         self.refused: list[Sequence] = []  # even alone, they would not fit beside the documents
         self._short_of_pages: set[Sequence] = set()  # not worth another look until some are released
+        self.places = max_num_seqs  # fewer while the pages hold no more sequences
 
     def demand(self, sequence: Sequence) -> Demand:
         prefill = self._chunking.prefill(sequence.prompt_length, len(sequence.generated))
@@ -40,11 +42,12 @@ class Admission:
         before = math.inf
         while sequence := self.waiting.next(self._running_by_call(), before):
             if self._is_full and next(self._beyond_fair_share(sequence), None) is None:
-                return
+                break
             if sequence not in self._short_of_pages:
                 self._consider(sequence)
             if sequence in self._short_of_pages:
                 before = sequence.request.arrived_at
+        self.places = self._max_num_seqs if before == math.inf else len(self.running)
 
     def preempt(self, sequence: Sequence) -> None:
         """It resumes later, from whatever of its KV is still cached."""
@@ -139,14 +142,20 @@ class Admission:
 
         Each is the youngest of the largest call. That call must keep as many as the newcomer's will have.
         """
-        if not self._kv.caching:  # one that gave way would lose all its work
-            return
         calls: dict[Hashable, list[Sequence]] = {newcomer.request.call: []}
         for sequence in _by_age(self.running):
             calls.setdefault(sequence.request.call, []).append(sequence)
         share = len(calls[newcomer.request.call]) + 1
         while len(largest := max(calls.values(), key=len)) > share:
-            yield largest.pop()
+            if self._can_give_way(victim := largest.pop()):
+                yield victim
+
+    def _can_give_way(self, sequence: Sequence) -> bool:
+        """Without prefix caching it loses its KV, so it must have decoded for longer than that takes."""
+        table = self.running[sequence]
+        return (
+            self._kv.caching or (table.length - table.demand.prefill.length) * _PREFILL_GAIN >= table.length
+        )
 
 
 def _by_age(sequences: Iterable[Sequence]) -> list[Sequence]:

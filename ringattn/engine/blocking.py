@@ -125,6 +125,8 @@ class BlockingEngine:
 
     def _step(self) -> None:
         for delta in self.core.step():
+            if delta.request not in self._inboxes:  # it moves a document's pin, and nobody waits for it
+                continue
             self._inboxes[delta.request].append(delta)
             if delta.finish_reason:
                 del self._inboxes[delta.request]

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ringattn.config.architecture import Architecture
 from ringattn.errors import InputError, RequestError
 from ringattn.kv_cache.allocator import Pages
 
@@ -15,6 +16,7 @@ class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
 
 class Load(_Message, frozen=True):
     options: dict[str, Any]
+    arch: Architecture
 
 
 class Append(msgspec.Struct, frozen=True, array_like=True):

@@ -17,7 +17,7 @@ from ringattn.engine.request import Request
 from ringattn.engine.sampler import Draw, Sampling
 from ringattn.engine.scheduler import Schedule, Scheduler
 from ringattn.engine.sequence import Sequence
-from ringattn.errors import InputError, NoRoomError
+from ringattn.errors import ContextLengthError, InputError, NoRoomError
 from ringattn.kv_cache.allocator import Pages
 from ringattn.models import rope
 
@@ -64,7 +64,15 @@ class EngineCore:
         self._open[request] = OutputProcessor(sequence, self.processor)
         self.scheduler.admission.waiting.add(sequence)
 
-    def abort(self, request: Request) -> None:
+    @property
+    def places(self) -> int:
+        """How many requests the batch has room for, as of the last step. Any thread may ask."""
+        return self.scheduler.admission.places
+
+    def is_waiting(self, request: Request) -> bool:
+        return request in self._open and self._open[request].sequence.table is None
+
+    def abort(self, request: Request, keep_cached: bool = False) -> None:
         """Ends a request, whose last delta comes with the next step. One that pins loses its KV."""
         if outputs := self._open.pop(request, None):
             self.scheduler.remove(outputs.sequence, finished=False)
@@ -73,7 +81,8 @@ class EngineCore:
             self.kv.unpin(table)
         else:
             return
-        if request.pins:
+        self.scheduler.admission.pages_were_released()
+        if request.pins and not keep_cached:
             self.scheduler.discard(self.scheduler.admission.demand(self._new_sequence(request)))
 
     def step(self) -> list[Delta]:
@@ -104,10 +113,12 @@ class EngineCore:
         if needed > self.kv.allocator.capacity:
             need = format_size(-(-needed // chunking.ranks) * self.sizing.page_bytes)
             budget = format_size(self.kv.allocator.pages_per_rank * self.sizing.page_bytes)
-            raise NoRoomError(
-                f"{len(request.prompt):,} prompt tokens and {sequence.max_tokens:,} new ones need {need} "
-                f"of KV on each of {chunking.ranks} rank(s), but the memory budget is {budget}. "
-                "Use more ranks or fewer tokens, raise --kv-cache-memory, or add --kv-offload."
+            raise ContextLengthError.of(
+                f"{len(request.prompt):,} prompt tokens and {sequence.max_tokens:,} new ones make",
+                len(request.prompt) + sequence.max_tokens,
+                self.longest_sequence,
+                f"They need {need} of KV on each of {chunking.ranks} rank(s), but the memory budget is "
+                f"{budget}. Use more ranks or fewer tokens, raise --kv-cache-memory, or add --kv-offload.",
             )
 
     @property
@@ -116,6 +127,10 @@ class EngineCore:
         return min(self.config.max_model_len, self.kv.allocator.capacity * self.sizing.chunking.block_size)
 
     def pinned_pages(self, request: Request) -> Pages:
+        if request not in self._pinned:
+            raise InputError(
+                "The document's KV is being prefilled. Try again once it has answered a question."
+            )
         return self._pinned[request].pages
 
     def pin_from(self, request: Request, fill: Callable[[Pages, int], None]) -> None:
@@ -201,5 +216,6 @@ class EngineCore:
     def _no_room(self) -> NoRoomError:
         return NoRoomError(
             f"The KV cache has no room for this beside {self.kv.documents} document(s). "
-            "Delete one, send fewer tokens, or raise --kv-cache-memory."
+            "Delete one, or send fewer tokens.",
+            "A larger --kv-cache-memory also helps.",
         )

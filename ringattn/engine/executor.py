@@ -112,7 +112,7 @@ class Executor:
         check_mesh(config.arch, self.options.tensor_parallel, self.size, self.size)
         if self.options.load_format != "dummy":
             config.checkpoint.weight_files()  # one download for this host
-        self.run(Load(asdict(self.options) | {"revision": config.checkpoint.revision}))
+        self.run(Load(asdict(self.options) | {"revision": config.checkpoint.revision}, config.arch))
         runner, ranks = self.runner, "1 rank" if self.size == 1 else f"{self.size} ranks"
         log.info(
             f"{ranks} on {runner.device.type}, {str(runner.dtype).removeprefix('torch.')}, "
@@ -195,32 +195,35 @@ class Executor:
         except InputError:
             raise
         except BaseException as error:
-            killed = self.workers.killed() if self.workers and isinstance(error, PeerError) else []
+            killed = []
+            if self.workers and isinstance(error, PeerError):
+                killed = self.workers.killed()
+                self.workers.kill()  # first, or closing would wait for one that hangs
             if self.size > 1 or isinstance(error, RingError):  # alone, an interrupted step harms nothing
                 self.abandon()
             if killed:
                 raise PeerError(
-                    f"Rank {killed[0]} was killed, so the ring cannot go on. If the host ran out of memory, "
-                    "lower --kv-cache-memory or --ranks."
+                    f"Rank {killed[0]} was killed, so the ring cannot go on.",
+                    "If the host ran out of memory, lower --kv-cache-memory or --ranks.",
                 ) from None
             raise
 
     def _execute(self, command: Command) -> Any:
         with torch.inference_mode():
             match command:
-                case Load(options):
-                    return self._load(options)
+                case Load():
+                    return self._load(command)
                 case Subgroup(size):
                     return self._join_subgroup(size, f"subgroup {next(self._subgroups)}")
                 case Probe(name, arguments):
                     return self.control.all_gather(probes.BY_NAME[name](self.runner, *arguments))
             return self.runner.execute(command)
 
-    def _load(self, options: dict[str, Any]) -> None:
+    def _load(self, command: Load) -> None:
         with self.control.together():
             if self.rank:
-                self.options = EngineOptions(**options)
-            config = self.config
+                self.options = EngineOptions(**command.options)
+            config = ModelConfig(self.options, command.arch) if self.rank else self.config
         with progress_bar("Loading layers", shown=not self.rank) as advance:
             self.runner = ModelRunner(config, self._member, self.control, advance)
         self._cleanup.callback(self.runner.close)

@@ -1,9 +1,10 @@
 """One rank's decoder, pool and ring. Every rank executes the same commands in the same order."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,8 @@ from ringattn.kv_cache.shard import Shard
 from ringattn.models.loader import Loader
 from ringattn.models.weights import tensor_shapes
 from ringattn.ops.dtypes import pick_dtype
+
+log = logging.getLogger(__name__)
 
 
 class ForwardOutput(NamedTuple):
@@ -63,6 +66,9 @@ class ModelRunner:
         self._graphs: DecodeGraphs | None = None
         with control.together():
             check_mesh(arch, ways, member.size, min(member.local_size, member.size))
+            if arch.tied_embeddings and options.load_format != "dummy" and self._loader.has_own_head():
+                log.warning("config.json ties the head to the embedding, but both are stored, and differ.")
+                arch = replace(arch, tied_embeddings=False)
             self.device = devices.pick_device(options.device, member.local_rank)
             self.dtype = pick_dtype(options.dtype, arch.stored_dtype, self.device)
             self.sizing = Sizing(arch, options, member.size // ways, self.device.type, self.dtype.itemsize)
@@ -208,6 +214,7 @@ class ModelRunner:
 
     def _step_does_not_fit(self) -> RingError:
         return RingError(
-            f"Rank {self._control.rank} ran out of memory on {self.device} in the middle of a step. Lower "
-            f"--chunk-size (now {self.sizing.chunking.chunk_size}) or --kv-cache-memory, or use more ranks."
+            f"Rank {self._control.rank} ran out of memory on {self.device} in the middle of a step.",
+            f"Lower --chunk-size (now {self.sizing.chunking.chunk_size}) or --kv-cache-memory, "
+            "or use more ranks.",
         )

@@ -5,6 +5,8 @@ import math
 import time
 from random import Random
 
+from torch import Tensor
+
 from ringattn.engine.logprobs import Score
 from ringattn.engine.outputs import Delta, Stats
 from ringattn.engine.sampler import Draw, SamplerRow, not_finite
@@ -21,7 +23,7 @@ class OutputProcessor:
 
     def __init__(self, sequence: Sequence, processor: InputProcessor) -> None:
         self.sequence, request = sequence, sequence.request
-        self._random = Random(request.sampling.seed)
+        self._random = _generator(request.sampling.seed, request.choice)
         self.sampler_row = self._next_sampler_row()
         self._eos_tokens = set() if request.sampling.ignore_eos else processor.eos_tokens
         self._detokenizer = None
@@ -49,7 +51,7 @@ class OutputProcessor:
                 sequence.request, self._stats(reason), prompt_scores=tuple(scores), finish_reason=reason
             )
         try:
-            text, reason = self._add_token(draw.token)
+            text, reason = self._add_token(draw)
         except Exception as error:
             return self.fail(error)
         own_scores = (draw.score,) if draw.score else ()
@@ -65,18 +67,16 @@ class OutputProcessor:
     def fail(self, error: Exception) -> Delta:
         if not isinstance(error, InputError | RequestError):
             log.error("A request has failed. The others go on.", exc_info=error)
-            cause, error = (
-                error,
-                RequestError(f"This request has failed with {type(error).__name__}: {error}"),
-            )
-            error.__cause__ = cause
+            failure = RequestError(f"This request has failed with {type(error).__name__}: {error}")
+            failure.__cause__ = error
+            return self.fail(failure)
         return Delta(self.sequence.request, self._stats("error"), finish_reason="error", error=error)
 
-    def _add_token(self, token: int) -> tuple[str, str | None]:
+    def _add_token(self, draw: Draw) -> tuple[str, str | None]:
         """The text that it releases, and the finish reason if it ends the answer."""
-        sequence, detokenizer = self.sequence, self._detokenizer
+        sequence, detokenizer, token = self.sequence, self._detokenizer, draw.token
         sequence.generated.append(token)
-        self.sampler_row = self._next_sampler_row()
+        self.sampler_row = self._next_sampler_row(draw.seen)
         self._first_token_at = self._first_token_at or time.perf_counter()
         is_eos = token in self._eos_tokens
         text = detokenizer.add(token) if detokenizer and not is_eos else ""
@@ -88,8 +88,8 @@ class OutputProcessor:
             return text, None
         return text + detokenizer.finish() if detokenizer else text, reason
 
-    def _next_sampler_row(self) -> SamplerRow:
-        return SamplerRow(self.sequence.request, self.sequence.generated, 1 - self._random.random())
+    def _next_sampler_row(self, seen: Tensor | None = None) -> SamplerRow:
+        return SamplerRow(self.sequence.request, self.sequence.generated, 1 - self._random.random(), seen)
 
     def _stats(self, finish_reason: str | None) -> Stats:
         cached = self.sequence.cached_tokens or 0
@@ -102,3 +102,8 @@ class OutputProcessor:
             first_token_at=self._first_token_at,
             finished_at=time.perf_counter() if finish_reason else None,
         )
+
+
+def _generator(seed: int | None, choice: int) -> Random:
+    """Another one for each seed and choice. `Random` would drop a number's sign."""
+    return Random(seed if seed is None or (seed >= 0 and choice == 0) else f"{seed:x} {choice}")

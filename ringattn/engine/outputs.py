@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ringattn.engine.logprobs import Score
 from ringattn.engine.request import Request
+from ringattn.errors import RingattnError
 
 
 class Stats(NamedTuple):
@@ -31,10 +32,10 @@ class Delta(NamedTuple):
     scores: tuple[Score, ...] = ()  # of `token_ids`, if the request asks for them
     prompt_scores: tuple[Score, ...] = ()
     finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"; no delta follows
-    error: Exception | None = None
+    error: RingattnError | None = None
 
     @classmethod
-    def failed(cls, request: Request, error: Exception) -> "Delta":
+    def failed(cls, request: Request, error: RingattnError) -> "Delta":
         """For a request that the core cannot end itself, since it refused it or has lost it."""
         return cls(request, Stats(), finish_reason="error", error=error)
 

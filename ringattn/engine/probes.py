@@ -62,9 +62,9 @@ def attention(runner: ModelRunner, length: int) -> float:
     q, kv = _random(runner, layout.size(transport.rank), runner.device)
     kv = runner.ring.encoding.encode(kv)
     plan = plan_whole(layout, transport.rank, runner.sizing.parcel)
-    transport.all_gather(q.new_zeros(1)).cpu()  # all start together
-    started = time.perf_counter()
-    with runner.begin_step():
+    with runner.begin_step():  # every wait must lie within a step, since a rank's work is their difference
+        transport.all_gather(q.new_zeros(1)).cpu()  # all start together
+        started = time.perf_counter()
         _attend(runner, q, kv, plan)
     runner.end_step()
     return time.perf_counter() - started

@@ -24,4 +24,5 @@ class Request:
     logits_processors: tuple[LogitsProcessor, ...] = ()
     pins: bool = False  # the prompt's KV stays after the request has finished, until it is aborted
     call: Hashable = field(default_factory=object)  # equal for the requests of one call, which share a turn
+    choice: int = 0  # among the answers to one prompt, which draw independently from one seed
     arrived_at: float = field(default_factory=time.perf_counter)

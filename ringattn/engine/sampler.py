@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ringattn.engine.logprobs import Score, score_table
 from ringattn.engine.request import Request
-from ringattn.errors import InputError
+from ringattn.errors import RequestError
 
 _GREEDY_BELOW = 1e-5  # temperature
 
@@ -18,11 +19,13 @@ class SamplerRow(NamedTuple):
     request: Request
     generated: Sequence[int]
     uniform: float  # in (0, 1], from the request's own generator, so that its batch cannot change its tokens
+    seen: Tensor | None = None  # from the request's last draw
 
 
 class Draw(NamedTuple):
     token: int
     score: Score | None
+    seen: Tensor | None = None  # under a repetition penalty: [vocabulary], true for all its tokens so far
 
 
 class _Settings(NamedTuple):
@@ -43,6 +46,9 @@ class Sampling:
         tops = [row.request.top_logprobs for row in rows if row.request.top_logprobs is not None]
         logprobs = logits.log_softmax(-1) if tops else None
 
+        penalized = [index for index, row in enumerate(rows) if row.request.sampling.repetition_penalty != 1]
+        penalty = _RepetitionPenalty(logits, rows, penalized) if penalized else None
+
         whole: list[_Settings] = []
         truncated: list[_Settings] = []
         for index, row in enumerate(rows):
@@ -61,6 +67,7 @@ class Sampling:
             _draw(logits, whole, tokens, sort=False)
         if truncated:
             _draw(logits, truncated, tokens, sort=True)
+        self._seen = penalty.seen_with(tokens) if penalty else {}
         table = torch.stack((peaks.double(), tokens.double()), 1)
         if logprobs is not None:
             table = torch.cat((table, score_table(logprobs, tokens, max(tops))), 1)
@@ -75,14 +82,42 @@ class Sampling:
             elif not math.isfinite(peak):
                 results.append(not_finite())
             else:
-                results.append(Draw(int(token), None if top is None else Score.from_row(scores, top)))
+                score = None if top is None else Score.from_row(scores, top)
+                results.append(Draw(int(token), score, self._seen.get(index)))
         return results
 
 
-def not_finite() -> InputError:
-    return InputError(
-        "The model's output is not finite. float16 overflows on some models: try --dtype bfloat16 "
-        "or float32. Otherwise the weights are damaged."
+class _RepetitionPenalty:
+    """Applies it to these rows. Which tokens each has seen stays on the device from step to step."""
+
+    def __init__(self, logits: Tensor, rows: Sequence[SamplerRow], indices: list[int]) -> None:
+        penalties = [rows[index].request.sampling.repetition_penalty for index in indices]
+        on_device, penalty = torch.tensor([indices, penalties]).to(logits.device, non_blocking=True)
+        self._indices, self._on_device = indices, on_device.long()
+        self._seen = torch.stack([_seen(rows[index], logits) for index in indices])
+        own, penalty = logits[self._on_device], penalty[:, None]
+        lowered = torch.where(own > 0, own / penalty, own * penalty)
+        logits[self._on_device] = torch.where(self._seen, lowered, own)
+
+    def seen_with(self, tokens: Tensor) -> dict[int, Tensor]:
+        """By row, once these tokens have been drawn."""
+        self._seen.scatter_(1, tokens[self._on_device, None], True)
+        return dict(zip(self._indices, self._seen, strict=True))
+
+
+def _seen(row: SamplerRow, logits: Tensor) -> Tensor:
+    if row.seen is not None:
+        return row.seen
+    in_prompt = np.zeros(logits.shape[1], np.bool_)
+    in_prompt[row.request.prompt.head] = in_prompt[row.request.prompt.tail] = True
+    return torch.from_numpy(in_prompt).to(logits.device, non_blocking=True)
+
+
+def not_finite() -> RequestError:
+    return RequestError(
+        "The model's output is not finite.",
+        "float16 overflows on some models: try --dtype bfloat16 or float32. "
+        "Otherwise the weights are damaged.",
     )
 
 

@@ -90,7 +90,6 @@ class Scheduler:
     def discard(self, document: Demand) -> None:
         """Evicts a deleted document's KV: now, and what requests still read when they end."""
         self._kv.discard(document)
-        self.admission.pages_were_released()
         for sequence in [*self.admission.running, *self.admission.waiting]:
             if sequence.request.prompt.common_length(document.tokens) == len(document.tokens):
                 sequence.deleted_documents.append(document)

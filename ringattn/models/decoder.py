@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ringattn.config.architecture import Architecture
-from ringattn.models.weights import EMBEDDING, FINAL_NORM, HEAD, Weights
+from ringattn.models.loader import EMBEDDING, HEAD
+from ringattn.models.weights import FINAL_NORM, Weights
 from ringattn.ops.linear import make_gated, make_linear
 from ringattn.ops.pointwise import Pointwise
 

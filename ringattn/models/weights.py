@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ringattn.config.architecture import Architecture
-from ringattn.models.loader import TensorReader
+from ringattn.models.loader import EMBEDDING, HEAD, TensorReader
 
-EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+FINAL_NORM = "model.norm.weight"
 
 
 class Projection(NamedTuple):

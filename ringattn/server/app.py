@@ -1,7 +1,7 @@
 """The routes."""
 
 import asyncio
-import json
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,19 +10,22 @@ from typing import Any, TypeVar
 
 from fastapi import FastAPI
 from fastapi import Request as Connection
-from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.responses import PlainTextResponse, Response
 
 from ringattn.config.server import ServeOptions
-from ringattn.documents.prefix import DocumentPrefix
 from ringattn.documents.store import DocumentStore, Entry
-from ringattn.errors import InputError, NotFoundError, RequestError, RingError
-from ringattn.server import intake
-from ringattn.server.async_engine import AsyncEngine, QueueFullError
+from ringattn.errors import RingattnError
+from ringattn.server.async_engine import AsyncEngine
 from ringattn.server.choices import Json
-from ringattn.server.middleware import GuardMiddleware, error_response, status_of
+from ringattn.server.encoded import json_parts
+from ringattn.server.errors import ApiError
+from ringattn.server.intake import Call, Intake
+from ringattn.server.middleware import GuardMiddleware
+from ringattn.server.parsing import NOT_JSON, parse
 from ringattn.server.protocol import (
     ChatBody,
     CompletionBody,
@@ -30,66 +33,80 @@ from ringattn.server.protocol import (
     DocumentObject,
     ErrorBody,
     TokenizeBody,
-    explain,
 )
-from ringattn.server.responses import Answer
+from ringattn.server.responses import Answer, json_response
 
+B = TypeVar("B", CompletionBody, ChatBody, DocumentBody, TokenizeBody)
 T = TypeVar("T")
 
 _MAY_STREAM: Any = {200: {"content": {"text/event-stream": {}}}}
+_SCHEMAS = "#/components/schemas/{model}"
+# Threads for bodies of up to so many bytes. Few large ones take memory at once, and small ones pass them.
+_THREADS = {2**18: 4, 2**22: 2, math.inf: 1}
 
 
 def build_app(engine: AsyncEngine, store: DocumentStore, options: ServeOptions) -> FastAPI:
-    core, processor, config = engine.core, engine.core.processor, engine.core.config
+    config, intake = engine.core.config, Intake(engine.core, store)
     name = options.served_model_name or config.options.model
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "ringattn"}
     card["max_model_len"] = config.max_model_len
-    tokenizers = ThreadPoolExecutor(4)  # bounds the memory that large texts take at once
+    pools = {size: ThreadPoolExecutor(threads) for size, threads in _THREADS.items()}
 
     app = FastAPI(
         title="ringattn", redoc_url=None, responses={code: {"model": ErrorBody} for code in ("4XX", "5XX")}
     )
     app.add_middleware(GuardMiddleware, options=options)
-    for kind in (InputError, RequestError, RingError, QueueFullError, HTTPException, RequestValidationError):
+    for kind in (RingattnError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
 
     def check_model(wanted: str | None) -> None:
         if wanted not in (None, name):
-            raise NotFoundError(f"The model {wanted!r:.100} is not served here, only {name!r}.")
+            message = f"The model {wanted!r:.100} is not served here, only {name!r}."
+            raise ApiError(404, message, "model_not_found", "model")
 
-    async def aside(work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(tokenizers, work, *arguments)
+    async def take_in(connection: Connection, kind: type[B], work: Callable[[B], T]) -> T:
+        """FastAPI would parse the body on the server's thread, and keep it until the reply has been sent."""
+        data = b"".join([piece async for piece in connection.stream()])
+        # A web page can post other types here without asking.
+        if connection.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise ApiError(400, NOT_JSON, "invalid_json")
 
-    async def answer(make_choices: Any, body: ChatBody | CompletionBody, connection: Connection) -> Response:
-        check_model(body.model)
-        engine.check_room()
-        choices = await aside(make_choices, core, body, store.prefix(body.document))
-        return await Answer(choices, body, name, options.heartbeat_seconds).respond(engine, connection)
+        def prepare() -> T:
+            body = parse(data, kind, intake.most_tokens)
+            check_model(body.model)
+            if kind is not TokenizeBody:
+                engine.check_room()  # before the work, if it is plain already
+            return work(body)
 
-    @app.post("/v1/completions", responses=_MAY_STREAM)
-    async def complete(body: CompletionBody, connection: Connection) -> Response:
-        return await answer(intake.text_choices, body, connection)
+        pool = next(pool for size, pool in pools.items() if len(data) <= size)
+        return await asyncio.get_running_loop().run_in_executor(pool, prepare)
 
-    @app.post("/v1/chat/completions", responses=_MAY_STREAM)
-    async def chat(body: ChatBody, connection: Connection) -> Response:
-        return await answer(intake.chat_choices, body, connection)
+    async def answer(call: Call, connection: Connection) -> Response:
+        if call.new_pin:
+            await engine.call(partial(store.move_pin, *call.new_pin))
+        return await Answer(call, name, options.heartbeat_seconds, connection).respond(engine)
 
-    @app.post("/v1/documents", status_code=202)
-    async def add_document(body: DocumentBody) -> DocumentObject:
+    @app.post("/v1/completions", responses=_MAY_STREAM, openapi_extra=_takes(CompletionBody))
+    async def complete(connection: Connection) -> Response:
+        return await answer(await take_in(connection, CompletionBody, intake.complete), connection)
+
+    @app.post("/v1/chat/completions", responses=_MAY_STREAM, openapi_extra=_takes(ChatBody))
+    async def chat(connection: Connection) -> Response:
+        return await answer(await take_in(connection, ChatBody, intake.chat), connection)
+
+    @app.post("/v1/documents", status_code=202, openapi_extra=_takes(DocumentBody))
+    async def add_document(connection: Connection) -> DocumentObject:
         """Starts to prefill a document, and pins its KV until it is deleted."""
-        check_model(body.model)
-        engine.check_room()
-        entry, request = store.create(
-            await aside(DocumentPrefix.of, processor, body.text, body.system, body.raw)
-        )
-        engine.check_room()  # again, so that no entry is added for a request that `submit` would refuse
+        entry, request = await take_in(connection, DocumentBody, intake.document)
+        engine.check_room()  # so that no entry is added for a request that `submit` would refuse
         store.add(entry)
         engine.submit([request], partial(store.record, entry.id))
         return _describe(entry)
 
     @app.get("/v1/documents")
-    async def list_documents() -> Json:
-        return {"object": "list", "data": [_describe(entry) for entry in store.entries()]}
+    def list_documents() -> Response:
+        listed = [_describe(entry).model_dump() for entry in store.entries()]
+        return json_response(json_parts({"object": "list", "data": listed}))
 
     @app.get("/v1/documents/{document}")
     async def get_document(document: str) -> DocumentObject:
@@ -111,24 +128,29 @@ def build_app(engine: AsyncEngine, store: DocumentStore, options: ServeOptions) 
         check_model(model)
         return card
 
-    @app.post("/tokenize")
-    async def tokenize(body: TokenizeBody) -> Response:
-        check_model(body.model)
-        tokens = await aside(intake.tokenize, processor, body)
-        counted = {"count": len(tokens), "max_model_len": config.max_model_len, "tokens": tokens}
-        return Response(json.dumps(counted), media_type="application/json")
+    @app.post("/tokenize", openapi_extra=_takes(TokenizeBody))
+    async def tokenize(connection: Connection) -> Response:
+        parts = await take_in(connection, TokenizeBody, intake.tokenize)
+        connection.scope["account"].hold(sum(map(len, parts)))
+        return json_response(parts)
 
     @app.get("/health")
     async def health() -> Json:
-        if engine.failure:
-            raise engine.failure
+        engine.check_health()
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         return Response(generate_latest(engine.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    bodies: Any = [(kind, "validation") for kind in (CompletionBody, ChatBody, DocumentBody, TokenizeBody)]
+    app.openapi()["components"]["schemas"] |= models_json_schema(bodies, ref_template=_SCHEMAS)[1]["$defs"]
     return app
+
+
+def _takes(kind: type[BaseModel]) -> Json:
+    schema = {"$ref": _SCHEMAS.format(model=kind.__name__)}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
 def _describe(entry: Entry) -> DocumentObject:
@@ -143,10 +165,7 @@ def _describe(entry: Entry) -> DocumentObject:
 
 
 async def _refuse(connection: Connection, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        return error_response(400, *explain(list(error.errors())))
+    response = ApiError.of(error).response()
     if isinstance(error, HTTPException):
-        response = error_response(error.status_code, error.detail)
         response.headers.update(error.headers or {})
-        return response
-    return error_response(status_of(error), str(error))
+    return response

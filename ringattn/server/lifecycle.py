@@ -2,10 +2,9 @@
 
 import ipaddress
 import logging
-import signal
 import socket
+import sys
 import threading
-import time
 from contextlib import closing
 from pathlib import Path
 
@@ -18,8 +17,13 @@ from ringattn.engine.executor import Executor
 from ringattn.errors import InputError
 from ringattn.server.app import build_app
 from ringattn.server.async_engine import AsyncEngine
+from ringattn.server.shutdown import end_on_signals
 
 log = logging.getLogger(__name__)
+
+# The engine gives up the GIL at each of a step's many calls to torch, and a busy thread may then keep it
+# this long. With Python's 5 ms, one large body would stall all answers.
+_SWITCH_SECONDS = 1e-4
 
 
 def run_service(executor: Executor, options: ServeOptions) -> None:
@@ -38,23 +42,28 @@ def run_service(executor: Executor, options: ServeOptions) -> None:
             timeout_graceful_shutdown=options.drain_seconds + 2,
         )
         server = uvicorn.Server(config)
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        deadline = float("inf")
 
-        def drain(*_: object) -> None:
-            nonlocal deadline
-            deadline = min(deadline, time.monotonic() + options.drain_seconds)
+        def serve() -> None:
+            try:
+                server.run([listener])
+            finally:
+                if not server.should_exit:  # it has crashed
+                    engine.stop()
+
+        def stop_listening() -> None:
             server.should_exit = True
 
-        signal.signal(signal.SIGTERM, drain)
+        thread = threading.Thread(target=serve, daemon=True)
+        end_on_signals(engine, options.drain_seconds, stop_listening, thread.is_alive)
+        sys.setswitchinterval(_SWITCH_SECONDS)
         listener.listen()
         thread.start()
         host, port = listener.getsockname()[:2]
         log.info(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}")
         try:
-            engine.run(lambda: time.monotonic() < deadline and (thread.is_alive() or engine.busy))
+            engine.run()
         finally:
-            server.should_exit = True
+            stop_listening()
             thread.join(3)  # open requests get their error
 
 

@@ -1,79 +1,81 @@
-"""What is refused before a request reaches a route, and the form of every error."""
+"""What is refused before a request reaches a route, and what bounds a client's hold on the service."""
 
+import asyncio
 import ipaddress
-import json
 import secrets
-from typing import Any
+from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ringattn.config.options import parse_size
 from ringattn.config.server import ServeOptions
-from ringattn.errors import InputError, NotFoundError, RequestError
-from ringattn.server.async_engine import QueueFullError
+from ringattn.server.errors import ApiError
+from ringattn.server.memory import Account, MemoryBudget
 
-_CODES = {401: "invalid_api_key", 404: "not_found", 413: "request_too_large", 429: "rate_limit_exceeded"}
-
-
-def status_of(error: Exception) -> int:
-    statuses = ((NotFoundError, 404), (InputError, 400), (QueueFullError, 429), (RequestError, 500))
-    return next((status for kind, status in statuses if isinstance(error, kind)), 503)
-
-
-def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": _CODES.get(status)}}
-
-
-def error_response(status: int, message: str, param: str | None = None) -> Response:
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
-    return Response(json.dumps(error_body(status, message, param)), status, headers, "application/json")
+_CLIENT_MEMORY = 2**29
+_PATIENCE_SECONDS = 60  # with a client that sends none of its body, or reads none of its reply
 
 
 class GuardMiddleware:
+    """Gives each call an `account` in its scope, and a `cleanup` stack that closes however the call ends."""
+
     def __init__(self, app: ASGIApp, options: ServeOptions) -> None:
         self._app, self._options, self._most_bytes = app, options, parse_size(options.max_body_size)
-        self._too_large = f"The body is larger than max_body_size, {options.max_body_size}."
+        self._budget = MemoryBudget(max(_CLIENT_MEMORY, 2 * self._most_bytes))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (
-            scope["type"] == "http"
-            and scope["path"] != "/health"
-            and (refusal := self._refusal(Headers(scope=scope)))
-        ):
-            await refusal(scope, receive, send)
-            return
-        received = 0
+        if scope["type"] != "http" or scope["path"] == "/health":
+            await self._app(scope, receive, send)
+        elif refusal := self._refusal(Headers(scope=scope)):
+            await refusal.response()(scope, receive, send)
+        else:
+            await self._serve(scope, receive, send)
 
-        async def counted() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        account, received, more_body = Account(self._budget), 0, True
+
+        async def receive_counted() -> Message:
+            nonlocal received, more_body
+            if not more_body:
+                return await receive()
+            try:
+                message = await asyncio.wait_for(receive(), _PATIENCE_SECONDS)
+            except TimeoutError:
+                raise ApiError(408, f"No more of the body has come for {_PATIENCE_SECONDS} s.") from None
+            received, more_body = received + len(message.get("body", b"")), message.get("more_body", False)
             if received > self._most_bytes:
-                raise HTTPException(413, self._too_large)
+                raise self._too_large()
+            account.hold(received)
             return message
 
-        await self._app(scope, counted, send)
+        async def send_in_time(message: Message) -> None:
+            try:
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    await send(message)
+            except TimeoutError:
+                raise ClientDisconnect from None
 
-    def _refusal(self, headers: Headers) -> Response | None:
+        with ExitStack() as cleanup, suppress(ClientDisconnect):
+            cleanup.callback(account.hold, 0)
+            await self._app({**scope, "account": account, "cleanup": cleanup}, receive_counted, send_in_time)
+
+    def _refusal(self, headers: Headers) -> ApiError | None:
         if key := self._options.api_key:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not secrets.compare_digest(
                 given.encode("latin-1"), key.strip().encode()
             ):
-                return error_response(401, "Send the service's key as `Authorization: Bearer KEY`.")
+                return ApiError(401, "Send the service's key as `Authorization: Bearer KEY`.")
         elif not self._options.allow_unauthenticated and not self._is_local(headers.get("host", "localhost")):
             # A web page can point its own name at this address, and would then read the documents.
-            return error_response(
-                403, "Without --api-key or --allow-unauthenticated, the Host must be localhost."
-            )
-        if int(headers.get("content-length", 0)) > self._most_bytes:
-            return error_response(413, self._too_large)
-        return None
+            return ApiError(403, "This service has no key, so it answers only to the host name localhost.")
+        return self._too_large() if int(headers.get("content-length", 0)) > self._most_bytes else None
+
+    def _too_large(self) -> ApiError:
+        return ApiError(413, f"The body is larger than this service's limit, {self._options.max_body_size}.")
 
     def _is_local(self, host: str) -> bool:
         try:

@@ -1,72 +1,60 @@
-"""The bodies that clients send. A field that is not listed here is refused."""
+"""The bodies that clients send, after OpenAI's and vLLM's protocols. Any other field is refused."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from ringattn.server.errors import ApiError
+
 MOST_CHOICES = 128
+_MOST_MESSAGES = 20_000
 
 # fail_fast: a million bad items must not make a million errors.
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
-# Parameters that are not implemented take only the value that changes nothing.
-Zero = Annotated[float, Field(ge=0, le=0)]
-Empty = Annotated[list[Any], Field(max_length=0)]
-_NEUTRAL_ONLY = {
-    *(
-        "presence_penalty",
-        "frequency_penalty",
-        "repetition_penalty",
-        "min_p",
-        "logit_bias",
-        "best_of",
-        "suffix",
-    ),
-    *("tools", "tool_choice", "tool_calls", "response_format", "store"),
-}
+Neutral = dict[str, list[Any]]
 
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
+    ignored: ClassVar[set[str]] = set()  # fields that cannot change the answer
+    neutral: ClassVar[Neutral] = {}  # those that are not implemented, with the values that ask for nothing
+
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, data: Any) -> Any:
+    def _own_fields(cls, data: Any) -> Any:
+        """Null counts as absent."""
         if not isinstance(data, dict):
             return data
-        given = {key: value for key, value in data.items() if value is not None}
-        unknown = next((key for key in given if key not in cls.model_fields), None)
-        if unknown is not None:
-            raise ValueError(f"{unknown!a:.100} is not implemented")
-        return given
+        given, fields = {key: value for key, value in data.items() if value is not None}, cls.model_fields
+        for key, value in given.items():
+            if key not in fields and key not in cls.ignored and value not in cls.neutral.get(key, ()):
+                name = ascii(key[:100])[1:-1]
+                code = "unsupported_parameter" if key in cls.neutral else "unknown_parameter"
+                raise ApiError(400, f"{name} is not implemented. Leave it out.", code, name)
+        return {key: value for key, value in given.items() if key in fields}
 
 
-def explain(errors: list[dict[str, Any]]) -> tuple[str, str | None]:
-    """One message for pydantic's errors, and the parameter at fault. It never quotes the input."""
-    error = max(
-        errors, key=lambda error: len(error["loc"])
-    )  # of a union's branches, the one that got furthest
-    place = [str(step) for step in error["loc"][1:] if isinstance(step, int) or step.isidentifier()]
-    if error["type"] == "json_invalid" or (not place and error["type"] != "value_error"):
-        return "The body must be a JSON object, sent with Content-Type: application/json.", None
-    if refused := _NEUTRAL_ONLY.intersection(place):
-        return f"{min(refused)} is not implemented. Leave it out.", place[0]
-    message = error["msg"].removeprefix("Value error, ")
-    return (f"{'.'.join(place)}: {message}.", place[0]) if place else (f"{message}.", None)
+def _each(names: str, *values: Any) -> Neutral:
+    return {name: list(values) for name in names.split()}
 
 
 class StreamOptions(Body):
     include_usage: bool = False
-    include_obfuscation: bool = False
+    continuous_usage_stats: bool = False
+
+    ignored: ClassVar = {"include_obfuscation"}
 
 
 class Generation(Body):
     model: str | None = None
     document: str | None = Field(None, description="The id of a document, whose text goes before the prompt.")
     max_tokens: int | None = Field(None, ge=0)
-    temperature: float = Field(1.0, ge=0)
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=-1)
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=16), Field(fail_fast=True)] | None = None
     ignore_eos: bool = False
@@ -74,17 +62,26 @@ class Generation(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    presence_penalty: Zero = 0
-    frequency_penalty: Zero = 0
-    min_p: Zero = 0
-    repetition_penalty: float = Field(1, ge=1, le=1)
-    logit_bias: dict[str, Any] = Field({}, max_length=0)
-    # These cannot change an answer.
-    user: str | None = None
-    metadata: dict[str, Any] | None = None
-    service_tier: str | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
+    ignored: ClassVar = {
+        *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "session_id"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prediction"),
+        *("priority", "stream_interval", "spaces_between_special_tokens", "include_reasoning"),
+        # Each of these only qualifies something that is refused.
+        *("length_penalty", "early_stopping", "truncation_side", "parallel_tool_calls"),
+        *("guided_decoding_backend", "guided_whitespace_pattern", "routed_experts_prompt_start"),
+        *("media_io_kwargs", "mm_processor_kwargs", "mm_payload", "return_mm_kwargs"),
+    }
+    neutral: ClassVar = (
+        _each("presence_penalty frequency_penalty min_p min_tokens", 0)
+        | _each("logit_bias vllm_xargs kv_transfer_params ec_transfer_params", {})
+        | _each("stop_token_ids bad_words logprob_token_ids", [])
+        | _each("use_beam_search include_stop_str_in_output watermarking return_prompt_text", False)
+        | _each(
+            "return_token_ids return_tokens_as_token_ids return_token_offsets return_weight_versions", False
+        )
+        | _each("truncate_prompt_tokens allowed_token_ids prompt_logprobs structured_outputs cache_salt")
+        | {"best_of": [1], "skip_special_tokens": [True], "response_format": [{"type": "text"}]}
+    )
 
 
 class CompletionBody(Generation):
@@ -96,8 +93,8 @@ class CompletionBody(Generation):
     )
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
-    best_of: Literal[1] = 1
-    suffix: Literal[""] = ""
+
+    neutral: ClassVar = Generation.neutral | {"suffix": [""], "add_special_tokens": [True]}
 
     @property
     def prompts(self) -> list[Any]:
@@ -109,46 +106,72 @@ class TextPart(Body):
     type: Literal["text"]
     text: str
 
+    ignored: ClassVar = {"cache_control", "prompt_cache_breakpoint", "annotations", "id", "uuid"}
+
 
 class ChatMessage(Body):
+    """The template gets all its fields, and may read them."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
     name: str | None = None
-    tool_calls: Empty = []
-    annotations: Empty = []
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
 
-    def plain(self) -> dict[str, Any]:
-        role = "system" if self.role == "developer" else self.role
-        return self.model_dump(include={"content", "name"}, exclude_none=True) | {"role": role}
-
-
-class TextFormat(Body):
-    type: Literal["text"]
-
-
-Messages = Annotated[list[ChatMessage], Field(min_length=1), Field(fail_fast=True)]
-TemplateOptions = Annotated[dict[str, bool | int | float | str | None], Field(max_length=32)]
+    # What servers, clients and gateways add to an answer, which then comes back in the history.
+    ignored: ClassVar = {
+        *("id", "annotations", "refusal", "parsed", "cache_control", "prompt_cache_breakpoint"),
+        *("provider_specific_fields", "thinking_blocks", "reasoning_details"),
+    }
+    neutral: ClassVar = _each("tool_calls images", []) | _each("function_call audio") | {"prefix": [False]}
 
 
-class ChatBody(Generation):
+Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=_MOST_MESSAGES), Field(fail_fast=True)]
+TemplateOption = bool | int | float | Annotated[str, Field(max_length=2**16)] | None
+
+
+class Chat(Body):
+    """The fields that decide a chat's prompt, beside its messages."""
+
+    chat_template_kwargs: Annotated[dict[str, TemplateOption], Field(max_length=32)] = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    neutral: ClassVar = _each("tools functions documents", []) | _each("chat_template reasoning_effort")
+
+    @property
+    def template_options(self) -> dict[str, Any]:
+        switches = self.model_dump(
+            include={"add_generation_prompt", "continue_final_message"}, exclude_none=True
+        )
+        return switches | self.chat_template_kwargs
+
+
+class ChatBody(Generation, Chat):
     messages: Messages
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=20)
-    chat_template_kwargs: TemplateOptions = {}
-    tools: Empty = []
-    tool_choice: Literal["none", "auto"] = "none"
-    parallel_tool_calls: bool = True
-    response_format: TextFormat | None = None
-    store: Literal[False] = False
+
+    neutral: ClassVar = (
+        Generation.neutral
+        | Chat.neutral
+        | _each("tool_choice function_call", "none", "auto")
+        | _each("echo add_special_tokens", False)
+        | _each("audio web_search_options moderation thinking_token_budget")
+        | {"modalities": [["text"]], "verbosity": ["medium"]}
+    )
 
 
-class TokenizeBody(Body):
+class TokenizeBody(Chat):
     model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool = True
     messages: Messages | None = None
-    chat_template_kwargs: TemplateOptions = {}
+
+    ignored: ClassVar = Generation.ignored
+    neutral: ClassVar = Chat.neutral | {"return_token_strs": [False]}
 
 
 class DocumentBody(Body):
@@ -156,6 +179,8 @@ class DocumentBody(Body):
     text: str | TokenIds = Field(description="The document, or its token ids.")
     system: str | None = Field(None, description="The system message of chats about it.")
     raw: bool = Field(False, description="Prefill it for /v1/completions instead of chats.")
+
+    ignored: ClassVar = {"user", "request_id"}
 
 
 class DocumentObject(BaseModel):

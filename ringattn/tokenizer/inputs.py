@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any
 
 from ringattn.config.model import ModelConfig
 from ringattn.errors import InputError
-from ringattn.tokenizer.tokenizer import Message, Tokenizer
+from ringattn.tokenizer.chat_template import Message
+from ringattn.tokenizer.tokenizer import Limit, Tokenizer
 
 Prompt = str | Sequence[int]
 
@@ -16,6 +17,7 @@ Prompt = str | Sequence[int]
 class InputProcessor:
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
+        self.limit = Limit(config.max_model_len, partial(config.refusal, "The prompt has about"))
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -24,10 +26,8 @@ class InputProcessor:
 
     @cached_property
     def eos_tokens(self) -> set[int]:
-        if listed := self.config.checkpoint.eos_tokens:
-            return listed
         own = self.tokenizer.eos_token if self.tokenizer else None
-        return set() if own is None else {own}
+        return self.config.checkpoint.eos_tokens | (set() if own is None else {own})
 
     def require_tokenizer(self) -> Tokenizer:
         if not self.tokenizer:
@@ -39,8 +39,7 @@ class InputProcessor:
     def tokens(self, prompt: Prompt) -> list[int]:
         """A raw prompt as checked token ids."""
         if isinstance(prompt, str):
-            self._check_characters(len(prompt))
-            return self._checked(self.require_tokenizer().encode(prompt) if prompt else [])
+            return self._checked(self.require_tokenizer().encode(prompt, limit=self.limit) if prompt else [])
         ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         kinds = set(map(type, ids)) if isinstance(ids, list | tuple | range) else None
         if kinds is None or bool in kinds or not all(issubclass(kind, Integral) for kind in kinds):
@@ -54,16 +53,7 @@ class InputProcessor:
         today: datetime | None = None,
     ) -> list[int]:
         tokenizer = self.require_tokenizer()
-        return self._checked(
-            tokenizer.encode_chat(messages, template_options or {}, self._check_characters, today)
-        )
-
-    def _check_characters(self, count: int) -> None:
-        """Refuses a hopeless text without the time and memory that tokenizing it would take."""
-        if count > 2**22:
-            self.config.check_length(
-                count // self.require_tokenizer().longest_token, "The prompt has at least"
-            )
+        return self._checked(tokenizer.encode_chat(messages, template_options or {}, self.limit, today))
 
     def _checked(self, tokens: list[int]) -> list[int]:
         if not tokens:

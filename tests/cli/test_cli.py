@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ringattn.cli.options import read_config
+from ringattn.cli.options import configured
 from ringattn.config.architecture import read_architecture
 from ringattn.config.engine import EngineOptions
 from tests.helpers import shapes
@@ -105,7 +105,7 @@ SHIPPED = {
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
 def test_shipped_configs_load(path):
     config, limit = SHIPPED[path.name]
-    options = EngineOptions.of(read_config(path))
+    options = configured(EngineOptions(model=""), path)
     assert (
         options.max_model_len == limit <= read_architecture(config, options.rope_parameters).rope.valid_length
     )

@@ -58,5 +58,5 @@ def test_a_row_does_not_depend_on_its_batch(rows):
 def test_a_processor_steers_the_token_but_not_its_score():
     logits = torch.tensor([[0.1, 0.6, 0.3]]).log()
     banning = row(1, {}, top_logprobs=1, logits_processors=(lambda _, x: x[1:2].fill_(-torch.inf),))
-    ((token, (logprob, top)),) = Sampling(logits.clone(), [banning]).results()
+    ((token, (logprob, top), _),) = Sampling(logits.clone(), [banning]).results()
     assert (token, logprob, top) == (2, approx(logits[0, 2].item()), [(1, approx(logits[0, 1].item()))])

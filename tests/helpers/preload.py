@@ -3,6 +3,7 @@
 import hypothesis  # noqa: F401
 import pytest  # noqa: F401
 import torch
+from transformers import AutoConfig, AutoTokenizer  # noqa: F401
 
 import ringattn.attention.backends.paged_numba
 import ringattn.llm  # noqa: F401

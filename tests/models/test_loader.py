@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from ringattn import LLM, InputError
+from ringattn import LLM, InputError, RequestError
 from tests.helpers.tiny import edit_json
 
 NAME = "model.layers.1.mlp.up_proj.weight"
@@ -19,7 +19,7 @@ NAME = "model.layers.1.mlp.up_proj.weight"
         ({"hidden_act": "gelu"}, "gelu"),
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
-        ({"hidden_size": ...}, "hidden_size"),
+        ({"hidden_size": "wide"}, "hidden_size"),
     ],
 )
 def test_unimplemented_configs_are_refused_before_the_weights(editable, change, named):
@@ -65,5 +65,5 @@ def test_pickles_are_never_loaded_and_dummy_weights_need_no_file(editable):
 def test_weights_that_overflow_are_reported(editable):
     tensors = load_file(editable / "model.safetensors")
     save_file({name: x * 1e4 for name, x in tensors.items()}, editable / "model.safetensors")
-    with LLM(editable, dtype="float16") as llm, pytest.raises(InputError, match="not finite"):
+    with LLM(editable, dtype="float16") as llm, pytest.raises(RequestError, match="not finite"):
         llm.generate([5, 6, 7])

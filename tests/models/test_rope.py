@@ -132,12 +132,12 @@ def test_limits(config, override, limit):
 
 
 def test_the_refusal_says_why_a_million_is_not_valid():
-    assert "dual chunk attention" in str(rope_of(shapes.QWEN_1M).refusal("The prompt has", 300_000))
+    assert "dual chunk attention" in str(rope_of(shapes.QWEN_1M).refusal("The prompt has", 300_000, 262_144))
 
 
 def test_a_long_prompt_is_refused_with_the_option_that_extends_the_model(editable):
     edit_json(editable / "config.json", max_position_embeddings=32)
-    with pytest.raises(InputError, match=r'60 tokens.* 32\. .*--rope-parameters .*"factor": 2\.0'):
+    with pytest.raises(InputError, match=r'60 tokens.* 32 tokens\. .*--rope-parameters .*"factor": 2\.0'):
         scores(editable)
     with pytest.raises(InputError, match="max_model_len is 64 tokens"):
         scores(editable, max_model_len=64)

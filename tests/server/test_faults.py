@@ -121,7 +121,7 @@ def test_a_client_may_leave_while_its_prompt_is_scored(narrow):
 
 
 def test_what_can_never_fit_is_refused_at_once(narrow):
-    with pytest.raises(openai.BadRequestError, match="memory budget"):
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 36,864"):
         narrow.complete(LONG * 2, stream=True)
 
 

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPConnection
 from random import Random
 from urllib.parse import urlsplit
 
@@ -36,15 +35,6 @@ def server(chatty):
 @pytest.fixture(scope="module")
 def tokenizer(chatty):
     return AutoTokenizer.from_pretrained(chatty)
-
-
-def call(server, path, body=None, **headers):
-    connection = HTTPConnection(urlsplit(server.url).netloc, timeout=60)
-    connection.request(
-        "GET" if body is None else "POST", path, body, {"Content-Type": "application/json"} | headers
-    )
-    reply = connection.getresponse()
-    return reply.status, reply.read().decode()
 
 
 def chat(server, messages=CHAT, extra=None, **options):
@@ -139,14 +129,14 @@ def test_a_document_stands_for_its_text(server):
         ('"prompt": "a", "guided_json": {}', 400, "guided_json"),
         ('"prompt": "a", "model": "gpt"', 404, "gpt"),
         ('"prompt": "a", "document": "../x"', 404, "no document"),
-        (f'"prompt": {[5] * 601}', 400, "max_model_len"),
+        (f'"prompt": {[5] * 601}', 400, "This model's maximum context length is 600"),
         ('"prompt": ' + "[" * 9999, 400, "body"),
         ('"prompt": "a",', 400, "JSON"),
     ],
     ids=lambda value: str(value)[:30],
 )
 def test_bad_requests_are_named(server, fields, status, named):
-    got, body = call(server, "/v1/completions", f"{{{fields}}}")
+    got, body = server.call("/v1/completions", f"{{{fields}}}")
     assert got == status and named in json.loads(body)["error"]["message"]
 
 
@@ -156,7 +146,7 @@ def test_a_client_cannot_bring_its_own_template(server):
 
 
 def test_a_foreign_host_name_is_refused_without_a_key(server):
-    assert call(server, "/v1/documents", Host="pages.example")[0] == 403
+    assert server.call("/v1/documents", Host="pages.example")[0] == 403
 
 
 def test_a_large_body_is_refused_before_it_is_read(server):
@@ -171,14 +161,14 @@ def test_a_large_body_is_refused_before_it_is_read(server):
 
 
 def test_health_answers_while_megabytes_are_tokenized(server, tokenizer):
-    assert json.loads(call(server, "/tokenize", '{"prompt": "the end"}')[1])["tokens"] == tokenizer.encode(
+    assert json.loads(server.call("/tokenize", '{"prompt": "the end"}')[1])["tokens"] == tokenizer.encode(
         "the end"
     )
     with ThreadPoolExecutor(1) as pool:
-        large = pool.submit(call, server, "/tokenize", json.dumps({"prompt": "the river " * 500_000}))
+        large = pool.submit(server.call, "/tokenize", json.dumps({"prompt": "the river " * 500_000}))
         answered = 0
         while not large.done():
-            answered += call(server, "/health")[0] == 200
+            answered += server.call("/health")[0] == 200
     assert large.result()[0] == 200 and answered > 50
 
 

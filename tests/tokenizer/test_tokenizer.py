@@ -85,5 +85,5 @@ def test_the_stream_of_any_tokens_is_their_decoding(processor, byte_fallback, to
 
 
 def test_a_hopeless_text_is_refused_without_tokenizing_it(processor):
-    with pytest.raises(InputError, match="at least"):
+    with pytest.raises(InputError, match=r"about 5[0-9],[0-9,]{7} tokens"):
         processor.tokens("x" * 50_000_000)

@@ -5,8 +5,8 @@ import unicodedata
 from dataclasses import dataclass
 
 from ringattn.errors import InputError
+from ringattn.tokenizer.chat_template import Message
 from ringattn.tokenizer.inputs import InputProcessor
-from ringattn.tokenizer.tokenizer import Message
 
 
 @dataclass(frozen=True)

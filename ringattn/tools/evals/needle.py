@@ -98,7 +98,7 @@ class Trials:
     ) -> list[int]:
         opening, closing = self._frame(asked)
         needles = [
-            (depth, self._tokenizer.encode_plain(f" The {owner} pass code is {code}."))
+            (depth, list(self._tokenizer.encode_plain(f" The {owner} pass code is {code}.")))
             for depth, owner, code in planted
         ]
         room = length - len(opening) - sum(len(needle) for _, needle in needles)

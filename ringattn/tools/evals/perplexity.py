@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from itertools import pairwise
+from itertools import islice, pairwise
 from statistics import fmean
 
 from matplotlib.figure import Figure
@@ -32,7 +32,7 @@ def run(
     prompts = {}
     for label, processor in processors.items():  # every setting is checked before any runs
         tokenizer = processor.require_tokenizer()
-        tokens = tokenizer.encode("") + tokenizer.encode_plain(text[: (wanted + 1) * tokenizer.longest_token])
+        tokens = [*tokenizer.encode(""), *islice(tokenizer.encode_plain(text), wanted)]
         if len(tokens) < max(length or 0, 2 * bins) or wanted < 2 * bins:
             raise InputError(
                 f"The file has {len(tokens):,} tokens: too few for --length {wanted:,} in {bins} bins."
