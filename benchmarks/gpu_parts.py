@@ -158,13 +158,11 @@ class Parts:
         flags = [
             f"--{key.replace('_', '-')}={value}" for key, value in self.model(num_hidden_layers=4).items()
         ]
-        flags += [f"--ranks={self.ranks}", f"--rank-counts=1,{self.ranks}", f"--lengths={64 * self.k}"]
-        self.command("ringattn", "bench", *flags, "--repeats=1", f"--output={self.folder}")
+        flags += [f"--ranks={self.ranks}", f"--lengths={64 * self.k}", "--repeats=1"]
+        self.command("ringattn", "bench", *flags, f"--rank-counts=1,{self.ranks}", f"--output={self.folder}")
         if self.ranks % 2 == 0:
             split = ["--tensor-parallel=2", f"--rank-counts={self.ranks}", f"--output={self.folder}/split"]
-            self.command(
-                "ringattn", "bench", *flags, *split, "--repeats=1", "--measure=prefill", "--measure=decode"
-            )
+            self.command("ringattn", "bench", *flags, *split, "--measure=prefill", "--measure=decode")
 
     def command(self, *args, shown=slice(None)):
         done = subprocess.run([sys.executable, "-m", *args], stdout=subprocess.PIPE, text=True)

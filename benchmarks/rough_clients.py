@@ -15,7 +15,7 @@ CAP = 3 * 2**30
 
 
 def beside(server, costly):
-    """Its status and seconds, the longest wait for /health, and the longest gap in another client's stream."""
+    """Its status and seconds, and others' longest waits: for /health, and for a streamed token."""
     over, health, tokens = threading.Event(), [], []
 
     def ask_health():

@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 from ringattn.cli import main
-from tests.helpers.tiny import add_sentencepiece_tokenizer, add_tokenizer, make_model
+from tests.helpers.tiny import add_sentencepiece_tokenizer, add_tokenizer, add_tokenizer_model, make_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -34,6 +34,11 @@ def chatty(tmp_path_factory):
 def sentencepiece(tmp_path_factory):
     """The same model with a tokenizer that falls back on bytes."""
     return add_sentencepiece_tokenizer(make_model(tmp_path_factory.mktemp("sentencepiece")))
+
+
+@pytest.fixture(scope="session")
+def sentencepiece_only(tmp_path_factory):
+    return add_tokenizer_model(make_model(tmp_path_factory.mktemp("tokenizer-model"), vocab_size=400))
 
 
 @pytest.fixture

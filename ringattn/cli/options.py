@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,6 +17,8 @@ from ringattn.cli.config_file import JSON, apply_config, is_null, read_config
 from ringattn.config.engine import EngineOptions
 from ringattn.config.options import Options, without_repeats
 from ringattn.errors import InputError
+
+log = logging.getLogger(__name__)
 
 Encoding = Annotated[
     str | None, typer.Option(help="Encoding of the files. Default: UTF-8, or what a byte order mark says.")
@@ -126,11 +129,21 @@ def configured(engine: EngineOptions, path: Path) -> EngineOptions:
 
 
 class Command(TyperCommand):
-    """Refuses a flag that is given twice where only one value can count."""
+    """Refuses a repeated flag whose input would be dropped. A setting may be overridden, as scripts do."""
 
     def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
         _, _, given = self.make_parser(context).parse_args(list(arguments))
+        settings = {
+            each.name for kind in Options.__subclasses__() for each in fields(kind) if _is_setting(each)
+        }
         for flag, count in Counter[Any](given).items():
-            if count > 1 and not flag.multiple and not (flag.is_flag and not flag.secondary_opts):
-                raise InputError(f"{'/'.join(flag.opts + flag.secondary_opts)} is given twice. Give it once.")
+            if count > 1 and not flag.multiple:
+                if flag.name not in settings and not flag.is_flag:
+                    raise InputError(f"{flag.opts[0]} is given twice. Give it once.")
+                log.warning("%s is given twice, and the last counts.", flag.opts[0])
         return super().parse_args(context, arguments)
+
+
+def _is_setting(field: Field) -> bool:
+    """A number, a size or a choice, rather than text."""
+    return "choices" in field.metadata or not {int, float}.isdisjoint(get_args(field.type) or [field.type])

@@ -17,7 +17,7 @@ class ServeOptions(Options):
     max_queue: int = option(128, "Most requests that may wait. A call that would pass it gets 429.", least=1)
     max_body_size: str = option("32MiB", "Larger requests get 413.")
     heartbeat_seconds: float = option(10.0, "A stream gets a comment this often.", above=0)
-    drain_seconds: int = option(25, "How long open requests may go on after SIGTERM.", least=0)
+    drain_seconds: int = option(25, "After SIGTERM, the time for open requests and for ending.", least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

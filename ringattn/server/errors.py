@@ -8,14 +8,21 @@ from starlette.responses import Response
 
 from ringattn.errors import ContextLengthError, InputError, NotFoundError, RingattnError, RingError
 
-_CODES = {401: "invalid_api_key", 404: "not_found", 413: "request_too_large", 429: "rate_limit_exceeded"}
+_CODES = {
+    401: "invalid_api_key",
+    404: "not_found",
+    413: "request_too_large",
+    429: "rate_limit_exceeded",
+    500: "server_error",
+    503: "service_unavailable",
+}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(RingattnError):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code or _CODES.get(status), param
+        self.status, self.code, self.param = status, code or _CODES.get(status, "invalid_request"), param
 
     @classmethod
     def of(cls, error: BaseException) -> "ApiError":
@@ -31,10 +38,10 @@ class ApiError(RingattnError):
             case InputError():
                 return cls(400, error.message)
             case RingError():
-                return cls(503, error.message, "service_unavailable")
+                return cls(503, error.message)
             case RingattnError():
-                return cls(500, error.message, "server_error")
-        return cls(500, "The service has failed at this request. Its log says why.", "server_error")
+                return cls(500, error.message)
+        return cls(500, "The service has failed at this request. Its log says why.")
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"

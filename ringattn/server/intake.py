@@ -13,7 +13,6 @@ from ringattn.engine.request import Request
 from ringattn.errors import InputError, naming_item
 from ringattn.server.choices import ChatChoice, Choice, Echo, Speller, TextChoice
 from ringattn.server.encoded import Bytes, Encoded, add_items, json_parts
-from ringattn.server.errors import ApiError
 from ringattn.server.protocol import (
     MOST_CHOICES,
     ChatBody,
@@ -137,11 +136,9 @@ class Intake:
             listed += sum(min(max_tokens, self._core.config.max_model_len - len(one)) for one in prompts)
         listed *= body.n * (1 + (top or 0))
         if listed > _MOST_LISTED:
-            raise ApiError(
-                400,
+            raise InputError(
                 f"The reply could list {listed:,} echoed or scored tokens and alternatives, and may list "
                 f"at most {_MOST_LISTED:,}. Ask for fewer choices, alternatives or tokens.",
-                "invalid_value",
             )
 
     def _text(self, tokens: TokenIds) -> str:

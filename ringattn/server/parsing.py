@@ -39,7 +39,7 @@ def _check_size(data: bytes, most_tokens: int) -> None:
     if structure.count(b",") > most_tokens + _MOST_VALUES:
         raise ApiError(413, f"A body may have at most {most_tokens:,} numbers.")
     if b"0" * (_MOST_DIGITS + 1) in structure.translate(_DIGITS_AS_ZEROS):
-        raise ApiError(400, f"A number may have at most {_MOST_DIGITS} digits.", "invalid_value")
+        raise ApiError(400, f"A number may have at most {_MOST_DIGITS} digits.")
 
 
 def _explained(errors: list[Any]) -> ApiError:

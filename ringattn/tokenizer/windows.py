@@ -22,7 +22,8 @@ class _Window:
     def __init__(self, backend: Any, text: str, start: int, size: int, lead: str = "") -> None:
         self.start, self.size, self.lead = start, size, lead
         self.stop = min(start + size, len(text))
-        self._encoding = backend.encode_batch([lead + text[start : self.stop]], add_special_tokens=False)[0]
+        _require_unicode(own := text[start : self.stop], start)
+        self._encoding = backend.encode_batch([lead + own], add_special_tokens=False)[0]
         self._ids: list[int] = self._encoding.ids
 
     def ids(self, start: int, stop: int) -> list[int]:
@@ -42,8 +43,8 @@ class _Window:
 
 def encode_in_windows(backend: Any, text: str) -> Iterator[tuple[list[int], int]]:
     """The tokens in pieces, each with the number of characters that have been read by then."""
-    _require_unicode(text)
     if len(text) <= _WINDOW:
+        _require_unicode(text, 0)
         # The batch calls release the GIL. This one computes no offsets.
         yield backend.encode_batch_fast([text], add_special_tokens=False)[0].ids, len(text)
         return
@@ -54,7 +55,7 @@ def encode_in_windows(backend: Any, text: str) -> Iterator[tuple[list[int], int]
         if seam > max(done, _MARGIN) and (following := _following(backend, text, window, seam)):
             yield window.ids(done, seam), seam
             window, done = following, seam
-        elif len(text[window.start : window.stop + window.size].encode()) <= _WIDEST_WINDOW:
+        elif len(text[window.start : window.stop + window.size].encode(errors="replace")) <= _WIDEST_WINDOW:
             window = _Window(backend, text, window.start, 2 * window.size, window.lead)
         else:
             raise InputError(
@@ -75,10 +76,10 @@ def _following(backend: Any, text: str, window: _Window, seam: int) -> _Window |
     return None
 
 
-def _require_unicode(text: str) -> None:
+def _require_unicode(text: str, start: int) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(
-            f"The text is not valid Unicode: character {error.start} is a lone surrogate."
+            f"The text is not valid Unicode: character {start + error.start} is a lone surrogate."
         ) from None

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -55,6 +56,15 @@ def test_ranks_with_stdin(chatty, answer):
 def test_text_streams_to_stdout(cli, chatty):
     args = ["generate", "--model", chatty, "--raw", "--prompt", "Once", *FAST]
     assert cli(*args)[1] == json.loads(cli(*args, "--json")[1])["text"] + "\n"
+
+
+def test_control_characters_reach_a_pipe_but_not_a_terminal(cli, chatty, monkeypatch):
+    args = ["generate", "--model", chatty, "--raw", "--prompt", "Once", "--max-tokens", 200, "--ignore-eos"]
+    piped = cli(*args)[1]
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    controls = "[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+    assert re.search(controls, piped)
+    assert cli(*args)[1] == re.sub(controls, lambda match: f"\\x{ord(match[0]):02x}", piped)
 
 
 def test_a_mistake_under_torchrun_is_one_message(chatty):

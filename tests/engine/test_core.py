@@ -50,7 +50,7 @@ def test_a_failure_ends_its_request_alone(chatty, monkeypatch, fault):
         stepper.finish()
         assert engine.core.kv.allocator.used.sum() == 0
     assert list(stepper.errors) == [failing.request] and failing.finish_reason == "error"
-    assert isinstance(stepper.errors[failing.request], InputError if fault == "nan" else RequestError)
+    assert isinstance(stepper.errors[failing.request], RequestError)
     assert [before.token_ids, after.token_ids] == [expected_greedy(chatty, prompt, 5) for prompt in (A, B)]
 
 
@@ -137,4 +137,4 @@ def test_commands_are_typed_data():
     with pytest.raises(ValueError, match="Expected `int`"):
         commands.decode(commands.encode(commands.Subgroup("two")))
     with pytest.raises(InputError, match="cannot be sent"):
-        commands.encode(commands.Load({"max_num_seqs": 10**30}))
+        commands.encode(commands.Subgroup(10**30))

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from ringattn.engine.sampler import SamplerRow, Sampling
-from tests.helpers.engines import request
+from ringattn.tokenizer.token_ids import TokenIds
+from tests.helpers.engines import TOKEN_BYTES, Stepper, open_engine, request
+from tests.helpers.tiny import oracle, random_tokens
 
 
 def row(uniform, sampling, **fields):
@@ -60,3 +62,18 @@ def test_a_processor_steers_the_token_but_not_its_score():
     banning = row(1, {}, top_logprobs=1, logits_processors=(lambda _, x: x[1:2].fill_(-torch.inf),))
     ((token, (logprob, top), _),) = Sampling(logits.clone(), [banning]).results()
     assert (token, logprob, top) == (2, approx(logits[0, 2].item()), [(1, approx(logits[0, 1].item()))])
+
+
+def test_the_repetition_penalty_is_that_of_transformers(llama):
+    prompt, penalties = random_tokens(60), (1.0, 1.3, 0.7, 5.0)
+    with open_engine(llama, kv_cache_memory=TOKEN_BYTES * 110) as engine:  # so that some give way and resume
+        stepper = Stepper(engine)
+        halves = TokenIds.of(prompt[:30], prompt[30:])
+        outputs = [stepper.add(halves, 30, {"repetition_penalty": penalty}) for penalty in penalties]
+        stepper.finish()
+    options = {"do_sample": False, "max_new_tokens": 30, "eos_token_id": 10**6, "pad_token_id": 0}
+    expected = [
+        oracle(llama).generate(torch.tensor([prompt]), repetition_penalty=penalty, **options)[0, 60:].tolist()
+        for penalty in penalties
+    ]
+    assert [output.token_ids for output in outputs] == expected and len(set(map(tuple, expected))) == 4

@@ -161,9 +161,10 @@ def test_what_cannot_fit_beside_the_documents_is_refused_at_once_and_holds_nobod
         assert not running.finish_reason and not stepper.errors
 
 
+@pytest.mark.parametrize("caching", [True, False])
 @pytest.mark.parametrize("limit", [{"max_num_seqs": 4}, {"kv_cache_memory": TOKEN_BYTES * 60}])
-def test_calls_share_the_batch(llama, limit):
-    with open_engine(llama, **limit) as engine:
+def test_calls_share_the_batch(llama, limit, caching):
+    with open_engine(llama, **limit, enable_prefix_caching=caching) as engine:
         stepper = Stepper(engine)
         crowd = [stepper.add([3 + n, 9, 9], 50, call="crowd") for n in range(128)]
         stepper.until(lambda: len(crowd[0].token_ids) == 5)

@@ -1,6 +1,7 @@
 """Tiny random checkpoints, and what transformers makes of them."""
 
 import json
+from itertools import islice
 from pathlib import Path
 from random import Random
 
@@ -75,6 +76,28 @@ def add_sentencepiece_tokenizer(folder):
     PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
     ).save_pretrained(folder)
+    return str(folder)
+
+
+def add_tokenizer_model(folder):
+    """SentencePiece's own file, without a tokenizer.json."""
+    from sentencepiece import SentencePieceTrainer
+
+    from ringattn.tools.haystack import village_sentences
+
+    sentences = [*islice(village_sentences(Random(0)), 300), *["aaaaaaaa"] * 300]
+    with Path(folder, "tokenizer.model").open("wb") as file:
+        SentencePieceTrainer.train(
+            sentence_iterator=iter(sentences),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=400,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            minloglevel=2,
+        )
+    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+    Path(folder, "tokenizer_config.json").write_text(json.dumps(config))
     return str(folder)
 
 

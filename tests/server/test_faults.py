@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from urllib.request import urlopen
 
@@ -12,8 +13,14 @@ import pytest
 import torch.distributed as dist
 from transformers import AutoTokenizer
 
+from ringattn import RingError
 from ringattn.distributed.control import Lifeline
 from ringattn.distributed.groups import launched_membership
+from ringattn.engine.model_runner import ModelRunner
+from ringattn.models.decoder import Decoder
+from ringattn.server import async_engine
+from ringattn.server.async_engine import AsyncEngine
+from tests.helpers.engines import open_engine, request
 from tests.helpers.processes import ENVIRONMENT, alive, children, serving, wait_for
 from tests.helpers.ranks import on_ranks
 from tests.helpers.tiny import add_tokenizer, expected_greedy, expected_scores, make_model, random_tokens
@@ -94,8 +101,13 @@ def test_one_call_of_128_choices_starves_nobody_and_the_queue_keeps_its_limit(mo
         idle(server)
 
 
-def test_a_stream_that_cannot_fit_beside_a_document_gets_its_400(model):
-    with serving(model, "--kv-cache-memory=100KiB") as server:
+def test_a_small_cache_keeps_the_queues_limit_and_refuses_a_stream_with_a_status(model):
+    with serving(model, "--kv-cache-memory=100KiB", "--max-queue=2") as server:
+        prompts = [random_tokens(150, seed) for seed in range(4)]  # the batch has places, the pages only one
+        with pytest.raises(openai.RateLimitError):
+            server.complete(prompts, stream=True)
+        assert len(server.complete(prompts[:3]).choices) == 3
+        assert len(server.complete(LONG[:80], n=16, max_tokens=1).choices) == 16  # these share their pages
         server.add_document(LONG[:150])
         with pytest.raises(openai.BadRequestError, match="beside 1 document"):
             server.complete(LONG[200:300], stream=True)
@@ -150,6 +162,62 @@ def test_idling_is_harmless_and_a_hung_rank_is_caught(model):
         with pytest.raises(openai.InternalServerError, match="did not answer"):
             server.complete([6])
         assert server.process.wait(20) == 1 and not alive(rank)
+
+
+def test_health_follows_a_stopped_rank_and_sigterm_does_not_wait_for_it(model):
+    with serving(model, "--ranks=2", "--drain-seconds=2") as server:
+        (rank,) = children(server.process)
+        stream = server.complete([5], max_tokens=60_000, stream=True)
+        next(stream)
+        os.kill(rank, signal.SIGSTOP)
+        wait_for(lambda: server.call("/health")[0] == 503, 15)
+        with pytest.raises(openai.InternalServerError, match="has not answered"):
+            server.complete([6])
+        os.kill(rank, signal.SIGCONT)
+        wait_for(lambda: server.call("/health")[0] == 200)
+        assert server.complete([6], max_tokens=2).usage.completion_tokens == 2
+
+        os.kill(rank, signal.SIGSTOP)
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert server.process.wait(10) == 0
+    wait_for(lambda: not alive(rank))
+
+
+def health_around_slow_work(model):
+    """Rank 1 takes long over each step, and once over the question whether it is alive."""
+    async_engine._SILENT_SECONDS, naps, seen = 1.5, iter([2.5]), []
+    if dist.get_rank():
+        forward, figures = Decoder.forward, ModelRunner._figures
+        Decoder.forward = lambda *args: (time.sleep(2.5), forward(*args))[1]
+        ModelRunner._figures = lambda runner: (time.sleep(next(naps, 0)), figures(runner))[1]
+    with open_engine(model) as blocking:
+        if not blocking:
+            return None
+        engine, deltas = AsyncEngine(blocking.core, 9), []
+
+        def is_healthy():
+            with suppress(RingError):
+                return engine.check_health() is None
+
+        def watch():
+            try:
+                engine.submit([request([5], 1)], deltas.append)
+                wait_for(lambda: seen.append(is_healthy()) or deltas)
+                wait_for(lambda: not is_healthy(), 20)
+                return all(seen) and wait_for(is_healthy)
+            finally:
+                engine.stop()
+
+        with ThreadPoolExecutor(1) as pool:
+            watching = pool.submit(watch)
+            engine.run()
+        return watching.result()
+
+
+def test_a_long_step_is_healthy_and_an_idle_rank_that_hangs_is_not(llama):
+    assert on_ranks(2, health_around_slow_work, llama)[0]
 
 
 def test_sigterm_drains_under_torchrun_and_documents_come_back(model, tmp_path):

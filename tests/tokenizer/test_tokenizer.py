@@ -1,8 +1,10 @@
+from itertools import takewhile
+from unittest.mock import Mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ringattn import InputError
 from ringattn.tokenizer.detokenizer import Detokenizer
 from tests.helpers.engines import processor_of
 from tests.helpers.tiny import SMOL
@@ -84,6 +86,23 @@ def test_the_stream_of_any_tokens_is_their_decoding(processor, byte_fallback, to
         )
 
 
-def test_a_hopeless_text_is_refused_without_tokenizing_it(processor):
-    with pytest.raises(InputError, match=r"about 5[0-9],[0-9,]{7} tokens"):
-        processor.tokens("x" * 50_000_000)
+BYTES = st.sampled_from([NEWLINE, STRAY, 3 + 0x82, 3 + 0xAC, 3 + 0xEF, 3 + 0xBF, 3 + 0xBD, LETTER, 259])
+
+
+@given(st.lists(BYTES), st.sampled_from(["\n", "€", "a\n", "€a", "\n\n", " €"]))
+def test_a_stop_string_ends_the_text_with_the_first_token_that_completes_it(byte_fallback, tokens, stop):
+    texts = [byte_fallback.decode_after_text(tokens[:count]) for count in range(len(tokens) + 1)]
+    stream, shown = Detokenizer(byte_fallback, LETTER, [stop]), ""
+    for token in takewhile(lambda _: not stream.stopped, tokens):
+        shown += stream.add(token)
+    assert shown + stream.finish() == next((text.split(stop)[0] for text in texts if stop in text), texts[-1])
+
+
+@pytest.mark.parametrize("run", ["\n", "語", STRAY, 200], ids=ascii)
+def test_a_token_costs_the_same_after_any_run(processor, byte_fallback, monkeypatch, run):
+    for tokenizer in (processor.tokenizer, byte_fallback):
+        tokens = tokenizer.encode(run * 2000, False) if isinstance(run, str) else [run] * 2000
+        expected, decode = tokenizer.decode(tokens), Mock(wraps=tokenizer.decode)
+        monkeypatch.setattr(tokenizer, "decode", decode)
+        assert streamed(tokenizer, None, tokens) == expected
+        assert sum(len(call.args[0]) for call in decode.call_args_list) < 12 * len(tokens)

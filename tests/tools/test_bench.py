@@ -1,15 +1,21 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
+from ringattn.config.tools import BenchOptions
 from ringattn.distributed.devices import core_count
+from ringattn.engine import probes
 from ringattn.ops import pointwise
+from ringattn.tools.bench.measure import Measurer
 from tests.helpers.engines import open_engine
 from tests.helpers.processes import ENVIRONMENT, ROOT, run
+from tests.helpers.ranks import on_ranks
 from tests.helpers.tiny import random_tokens
 
 SMALL = [
@@ -33,8 +39,22 @@ def test_a_sweep_under_torchrun(llama, tmp_path):
     assert (
         (rows["prefill", 3]["efficiency"] is None) == ("oversubscribed" in done.stdout) == (core_count() < 3)
     )
+    assert all(1 <= row["slowest_over_mean"] <= row["ranks"] for row in rows.values())
     assert [bool(ring["link"]) for ring in results["rings"]] == [False, True, True]
     assert results["complete"] and results["versions"]["torch"] and (tmp_path / "bench.png").exists()
+
+
+def work_beside_a_late_rank(model):
+    if dist.get_rank():
+        probes.plan_whole = lambda *args, plan=probes.plan_whole: (time.sleep(0.3), plan(*args))[1]
+    with open_engine(model) as engine:
+        if engine:
+            measurer = Measurer(engine, BenchOptions(repeats=1, warmup=0), random_tokens(40))
+            return measurer.row("attention", None)["slowest_over_mean"]
+
+
+def test_waiting_for_a_late_rank_is_no_negative_work(llama):
+    assert 1 <= on_ranks(2, work_beside_a_late_rank, llama)[0] <= 2
 
 
 def test_weak_scaling_with_a_trace(cli, llama, tmp_path):
