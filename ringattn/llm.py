@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
@@ -15,7 +16,7 @@ from ringattn.engine.blocking import BlockingEngine
 from ringattn.engine.commands import Reply
 from ringattn.engine.executor import Executor
 from ringattn.engine.model_runner import RankReport
-from ringattn.engine.outputs import Completion
+from ringattn.engine.outputs import Completion, RequestOutput
 from ringattn.engine.request import Request
 from ringattn.errors import InputError, RequestError, naming_item
 from ringattn.tokenizer.chat_template import Message
@@ -60,7 +61,8 @@ class LLM:
 
         A list of such prompts runs as one batch, and gives a list of completions in the same order.
         """
-        return self._complete(prompt, lambda one: self._prompt_tokens(one, document), sampling, _is_prompt)
+        tokenize = partial(self._prompt_tokens, document=document)
+        return self._complete(prompt, tokenize, document, sampling, _is_prompt)
 
     @overload
     def chat(
@@ -96,10 +98,11 @@ class LLM:
         """
 
         def tokenize(one: Conversation) -> TokenIds:
-            tokens = chat_tokens(self._executor.processor, one, chat_template_kwargs, self._prefix(document))
-            return self._followed_by(document, tokens)
+            return chat_tokens(self._executor.processor, one, chat_template_kwargs, self._prefix(document))
 
-        return self._complete(messages, tokenize, sampling, lambda item: isinstance(item, list | tuple))
+        return self._complete(
+            messages, tokenize, document, sampling, lambda item: isinstance(item, list | tuple)
+        )
 
     def stream(
         self, prompt: Prompt, *, document: Document | str | None = None, **sampling: Any
@@ -107,7 +110,10 @@ class LLM:
         """`generate`'s text, piece by piece."""
 
         def pieces() -> Iterator[str]:
-            request = Request(self._prompt_tokens(prompt, document), SamplingOptions.of(sampling))
+            tokens = self._prompt_tokens(prompt, document)
+            if document is not None:
+                follow_prompt(self._engine, self._store, _id(document), tokens)
+            request = Request(tokens, SamplingOptions.of(sampling))
             yield from (delta.text for delta in self._engine.stream([request]) if delta.text)
 
         source = pieces()
@@ -175,32 +181,42 @@ class LLM:
         return None if document is None else self._store.prefix(_id(document))
 
     def _prompt_tokens(self, prompt: Prompt, document: Document | str | None) -> TokenIds:
-        tokens = prompt_tokens(self._executor.processor, prompt, self._prefix(document))
-        return self._followed_by(document, tokens)
+        return prompt_tokens(self._executor.processor, prompt, self._prefix(document))
 
-    def _followed_by(self, document: Document | str | None, prompt: TokenIds) -> TokenIds:
-        if document is not None:
-            follow_prompt(self._engine, self._store, _id(document), prompt)
-        return prompt
+    def _run(
+        self, prompts: list[TokenIds], options: SamplingOptions, document: Document | str | None
+    ) -> list[RequestOutput]:
+        """As one batch, but those that need the document's pin moved come after the others."""
+        name = "" if document is None else _id(document)
+        forms = [self._store.form_to_pin(name, prompt) if name else None for prompt in prompts]
+        outputs: dict[int, RequestOutput] = {}
+        for form in sorted(set(forms), key=bool):
+            if form:
+                self._engine.call(self._store.move_pin, name, form)
+            indices, call = [index for index, own in enumerate(forms) if own is form], object()
+            requests = [Request(prompts[index], options, call=call) for index in indices]
+            outputs.update(zip(indices, self._engine.run(requests), strict=True))
+        return [outputs[index] for index in range(len(prompts))]
 
     def _complete(
         self,
         given: Any,
         tokenize: Callable[[Any], TokenIds],
+        document: Document | str | None,
         sampling: dict[str, Any],
         is_one: Callable[[Any], bool],
     ) -> Completion | list[Completion]:
         """`given` is a list of inputs if its first item `is_one`, and else an input itself."""
 
         def complete() -> Any:
-            options, call = SamplingOptions.of(sampling), object()
+            options = SamplingOptions.of(sampling)
             inputs = given.tolist() if hasattr(given, "tolist") else given
             is_list = isinstance(inputs, list | tuple) and len(inputs) > 0 and is_one(inputs[0])
             items, prompts = inputs if is_list else [inputs], []
             for index, item in enumerate(items):
                 with naming_item(index, len(items)):
                     prompts.append(tokenize(item))
-            outputs = self._engine.run([Request(prompt, options, call=call) for prompt in prompts])
+            outputs = self._run(prompts, options, document)
             completions = [vars(output.completion()) for output in outputs]
             return completions if is_list else completions[0]
 

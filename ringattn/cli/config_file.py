@@ -27,6 +27,7 @@ def apply_config(context: typer.Context, path: Path | None) -> None:
     if path is None:
         return
     flags = {flag.name: flag for flag in context.command.params if flag.name != "config"}
+    flags |= {flag.opts[0].lstrip("-").replace("-", "_"): flag for flag in flags.values()}  # as --json
     context.default_map = {}
     for name, node in read_config(path).items():
         if name not in flags:
@@ -39,7 +40,7 @@ def apply_config(context: typer.Context, path: Path | None) -> None:
             texts = [_text(each, flag, path) for each in nodes]
         except (RecursionError, ValueError) as error:
             raise InputError(f"Cannot read {name} in {path}: {error}") from None
-        context.default_map[name] = texts if flag.multiple else texts[0]
+        context.default_map[str(flag.name)] = texts if flag.multiple else texts[0]
 
 
 def read_config(path: Path) -> dict[str, yaml.Node]:

@@ -100,7 +100,7 @@ def _refuse_unimplemented(config: dict[str, Any]) -> None:
     for key in _UNIMPLEMENTED:
         if config.get(key):
             raise InputError(f"config.json sets {key} to {config[key]!r}, which is not implemented.")
-    for key, implemented in (("hidden_act", ("silu", "swish")), ("is_causal", (True,))):
+    for key, implemented in (("hidden_act", ("silu", "swish")), ("is_causal", (True, None))):
         if config.get(key, implemented[0]) not in implemented:
             raise InputError(f"{key} {config[key]!r} is not implemented, only {implemented[0]!r}.")
     for kind in config.get("layer_types") or ():

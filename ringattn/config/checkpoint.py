@@ -3,6 +3,7 @@
 import json
 import logging
 from contextlib import nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,9 @@ class Checkpoint:
         self.name, self.revision = name, revision
         self.folder = Path(name).expanduser()
         self._config_name = "config.json"
-        if self.folder.suffix == ".json" and self.folder.is_file():  # enough for all that needs no weights
+        if (
+            self.folder.suffix.lower() == ".json" and self.folder.is_file()
+        ):  # enough for all that needs no weights
             self.folder, self._config_name = self.folder.parent, self.folder.name
         self._on_hub = not self.folder.is_dir()
         if self._on_hub:
@@ -42,16 +45,21 @@ class Checkpoint:
         if not self.config:
             raise InputError(f"The model {name} has no config.json.")
 
-    @property
+    @cached_property
     def generation_config(self) -> dict[str, Any]:
-        return self._read_json("generation_config.json")
+        try:
+            return self._read_json("generation_config.json")
+        except InputError as error:
+            log.warning("%s It is left out, as in transformers.", error)
+            return {}
 
     @property
     def eos_tokens(self) -> set[int]:
         listed = [config.get("eos_token_id") for config in (self.config, self.generation_config)]
-        return {
-            token for ids in listed if ids is not None for token in (ids if isinstance(ids, list) else [ids])
-        }
+        tokens = [token for ids in listed for token in (ids if isinstance(ids, list) else [ids])]
+        if not all(isinstance(token, int | None) for token in tokens):
+            raise InputError(f"The eos_token_id of {self.name} must be token ids, not {listed}.")
+        return {token for token in tokens if token is not None}
 
     def weight_files(self) -> list[Path]:
         if self._config_name != "config.json":

@@ -15,7 +15,7 @@ class ServeOptions(Options):
     served_model_name: str | None = option(None, "The name that clients use. Default: that of --model.")
     document_dir: str | None = option(None, "Save documents in this folder, and load them at start.")
     max_queue: int = option(128, "Most requests that may wait. A call that would pass it gets 429.", least=1)
-    max_body_size: str = option("32MiB", "Larger requests get 413.")
+    max_body_size: str | int = option("32MiB", "Larger requests get 413.")
     heartbeat_seconds: float = option(10.0, "A stream gets a comment this often.", above=0)
     drain_seconds: int = option(25, "After SIGTERM, the time for open requests and for ending.", least=0)
 

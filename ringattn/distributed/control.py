@@ -63,11 +63,11 @@ class Control:
         try:
             yield
         except InputError as error:
-            failure = str(error)
-        failures = self.all_gather(failure, patient)
-        for rank, message in enumerate(failures):
-            if message is not None:
-                raise InputError(f"On rank {rank}: {message}" if rank else message)
+            failure = error.message, error.advice
+        for rank, found in enumerate(self.all_gather(failure, patient)):
+            if found is not None:
+                message, advice = found
+                raise InputError(f"On rank {rank}: {message}" if rank else message, advice)
 
     def collect(self, work: Callable[[], list[Any]]) -> list[Any]:
         """Every rank's list, joined. `work` may fail as in `together`."""

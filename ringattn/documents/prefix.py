@@ -75,17 +75,26 @@ class DocumentPrefix:
     def begins(self, prompt: TokenIds) -> bool:
         return prompt.common_length(TokenIds.of(self.tokens)) == len(self.tokens)
 
-    def other_form(self, processor: InputProcessor) -> "DocumentPrefix | None":
-        """Where a template moves the system message to the last turn, first and later turns begin apart."""
+    @property
+    def ending(self) -> "DocumentPrefix":
+        """A small document that `begins` a prompt if this one can tokenize it without its whole text."""
+        return replace(self, text=self.text and self.text[-_ENDING:], tokens=as_tokens(self.stand_in or [-1]))
+
+    def for_raw_prompts(self, processor: InputProcessor) -> "DocumentPrefix":
+        """It gives the same tokens, and has read the whole text once for all of them."""
+        if self.raw or self.text is None:
+            return self
+        return replace(self, system=None, raw=True)._tokenized(processor, self.text)
+
+    def forms(self, processor: InputProcessor) -> list["DocumentPrefix"]:
+        """Two, where a template moves the system message to the last turn: for first and later turns."""
         if self.text is None or self.system is None:
-            return None
-        first, later = (
-            self._tokenized(processor, self.text[-_ENDING:], turns) for turns in ((), _LATER_TURNS)
-        )
+            return [self]
+        turns = ((), _LATER_TURNS)
+        first, later = (self._tokenized(processor, self.text[-_ENDING:], one) for one in turns)
         if np.array_equal(first.tokens, later.tokens):
-            return None
-        forms = (self._tokenized(processor, self.text, later_turns) for later_turns in (_LATER_TURNS, ()))
-        return next((form for form in forms if not np.array_equal(form.tokens, self.tokens)), None)
+            return [self]
+        return [self._tokenized(processor, self.text, one) for one in turns]
 
     def _tokenized(
         self, processor: InputProcessor, text: str, later_turns: Sequence[Message] = ()

@@ -4,7 +4,9 @@ import json
 import logging
 import secrets
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
@@ -42,7 +44,7 @@ class Entry:
     prefilled_tokens: int = 0
     error: str | None = None
     lacks_room: bool = False  # that is why it has failed
-    other_form: DocumentPrefix | None = None  # of `prefix`, once a chat has needed it
+    forms: Callable[[], list[DocumentPrefix]] = list  # those that may be pinned, found when first needed
 
     @property
     def document(self) -> Document:
@@ -81,13 +83,14 @@ class DocumentStore:
         return entry.prefix
 
     def form_to_pin(self, name: str, prompt: TokenIds) -> DocumentPrefix | None:
-        """For a prompt that names a document: what `move_pin` should pin instead, if anything."""
+        """For a prompt that names a document: what `move_pin` should pin, if it is not pinned yet."""
         entry = self.entry(name)
-        if entry.prefix is None or entry.prefix.begins(prompt):
+        if entry.prefix is None or entry.request is None:
             return None
-        other = entry.other_form or entry.prefix.other_form(self._core.processor)
-        if other and other.begins(prompt):
-            return other
+        if entry.prefix.begins(prompt):  # a move may have been cut short
+            return None if self._core.holds(entry.request) else entry.prefix
+        if form := next((form for form in entry.forms() if form.begins(prompt)), None):
+            return form
         log.warning(
             "Document %s: a request has another use or system message than its pinned KV, so it is prefilled "
             "unless it is cached.",
@@ -98,20 +101,14 @@ class DocumentStore:
     def move_pin(self, name: str, form: DocumentPrefix) -> None:
         """The old KV stays cached for as long as there is room, so the document never needs it twice."""
         entry = self._entries.get(name)
-        if not (entry and entry.status == "ready" and entry.request) or entry.prefix is form:
+        if not (entry and entry.status == "ready" and entry.request):
+            return
+        if form.begins(entry.request.prompt) and self._core.holds(entry.request):  # another call has moved it
             return
         _, request = self.create(form, name)
         self._core.abort(entry.request, keep_cached=True)
-        try:
-            self._core.add_request(request)
-        except NoRoomError:
-            self._core.add_request(request := replace(entry.request))
-            self.add(replace(entry, request=request))
-            raise
-        tokens = len(form.tokens)
-        self.add(
-            replace(entry, prefix=form, other_form=entry.prefix, request=request, prefilled_tokens=tokens)
-        )
+        self.add(replace(entry, prefix=form, request=request, prefilled_tokens=len(form.tokens)))
+        self._core.add_request(request)
         log.warning(
             "Document %s: the chat template moves the system message to the last turn, so the pin moves to "
             "this chat's form of it, which is prefilled unless it is cached.",
@@ -134,7 +131,10 @@ class DocumentStore:
         config.check_length(len(prefix.tokens))
         request = Request(TokenIds.of(prefix.tokens), SamplingOptions(max_tokens=0), pins=True)
         self._core.check_request(request)
-        return Entry(name or f"doc-{secrets.token_hex(12)}", "prefilling", prefix, request), request
+        forms = cache(partial(prefix.forms, self._core.processor))
+        return Entry(
+            name or f"doc-{secrets.token_hex(12)}", "prefilling", prefix, request, forms=forms
+        ), request
 
     def add(self, entry: Entry) -> None:
         self._entries[entry.id] = entry

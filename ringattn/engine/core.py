@@ -35,7 +35,7 @@ class EngineCore:
     def __init__(self, executor: Executor) -> None:
         """Loads the model on every rank."""
         self.executor, self.processor, self.config = executor, executor.processor, executor.config
-        _ = self.processor.tokenizer  # a damaged one is refused before the weights load
+        _ = self.processor.eos_tokens  # a damaged tokenizer or config is refused before the weights load
         executor.load()
         self.sizing = executor.runner.sizing
         self.kv = KVCacheManager(
@@ -68,6 +68,10 @@ class EngineCore:
     def places(self) -> int:
         """How many requests the batch has room for, as of the last step. Any thread may ask."""
         return self.scheduler.admission.places
+
+    def holds(self, request: Request) -> bool:
+        """Whether it is open, or has pinned its prompt. Any thread may ask."""
+        return request in self._open or request in self._pinned
 
     def is_waiting(self, request: Request) -> bool:
         return request in self._open and self._open[request].sequence.table is None

@@ -24,7 +24,9 @@ TensorReader = Callable[[str, tuple[slice, ...]], Tensor]
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _MODULE = re.compile(r"model\.layers\.\d+\.|model\.\w+\.|lm_head\.")  # each layer counts as one
 # What old versions, trainers and tools for an 8-bit KV cache leave in a layer.
-_BUFFER = re.compile(r"rotary_emb\.|\.(position_ids|masked_bias|_extra_state|k_scale|v_scale|kv_scale)$")
+_BUFFER = re.compile(
+    r"rotary_emb\.|\.(self_attn\.bias|position_ids|masked_bias|_extra_state|k_scale|v_scale|kv_scale)$"
+)
 
 
 class _Stored(NamedTuple):
@@ -47,8 +49,7 @@ class Loader:
         tensors = self._open(torch.device("cpu"))
         if HEAD not in tensors or EMBEDDING not in tensors:
             return False
-        head, embedding = tensors[HEAD].read(), tensors[EMBEDDING].read()
-        return not torch.equal(head.to(embedding.dtype), embedding)
+        return not torch.equal(tensors[HEAD].read(), tensors[EMBEDDING].read())
 
     def open_weights(self, shapes: Shapes, device: torch.device) -> TensorReader:
         """Checks that the files hold these tensors, and no other that matters, before any is read."""
@@ -111,7 +112,10 @@ class Loader:
                 file = safe_open(path, "pt", device=str(device))
             except (SafetensorError, OSError) as error:
                 raise InputError(f"{path} is {_damage(path) or f'unreadable ({error})'}.") from None
-            tensors |= {_usual_name(key): _Stored(file, key) for key in file.keys()}  # noqa: SIM118
+            tensors |= {key: _Stored(file, key) for key in file.keys()}  # noqa: SIM118
+        for key in sorted(tensors):
+            if _usual_name(key) not in tensors:
+                tensors[_usual_name(key)] = tensors.pop(key)
         return tensors
 
 

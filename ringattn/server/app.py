@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse, Response
 
 from ringattn.config.server import ServeOptions
@@ -34,7 +35,7 @@ from ringattn.server.protocol import (
     ErrorBody,
     TokenizeBody,
 )
-from ringattn.server.responses import Answer, json_response
+from ringattn.server.responses import Answer, json_response, until_gone
 
 B = TypeVar("B", CompletionBody, ChatBody, DocumentBody, TokenizeBody)
 T = TypeVar("T")
@@ -42,7 +43,8 @@ T = TypeVar("T")
 _MAY_STREAM: Any = {200: {"content": {"text/event-stream": {}}}}
 _SCHEMAS = "#/components/schemas/{model}"
 # Threads for bodies of up to so many bytes. Few large ones take memory at once, and small ones pass them.
-_THREADS = {2**18: 4, 2**22: 2, math.inf: 1}
+_SMALL, _MEDIUM = 2**18, 2**22
+_THREADS = {_SMALL: 4, _MEDIUM: 2, math.inf: 1}
 
 
 def build_app(engine: AsyncEngine, store: DocumentStore, options: ServeOptions) -> FastAPI:
@@ -71,15 +73,17 @@ def build_app(engine: AsyncEngine, store: DocumentStore, options: ServeOptions) 
         if connection.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError(400, NOT_JSON, "invalid_json")
 
-        def prepare() -> T:
+        def prepare(is_quick: bool) -> T | None:
             body = parse(data, kind, intake.most_tokens)
             check_model(body.model)
             if kind is not TokenizeBody:
                 engine.check_room()  # before the work, if it is plain already
-            return work(body)
+            return None if is_quick and intake.reads_whole_document(body) else work(body)
 
         pool = next(pool for size, pool in pools.items() if len(data) <= size)
-        return await asyncio.get_running_loop().run_in_executor(pool, prepare)
+        while (result := await _unless_gone(connection, pool.submit(prepare, pool is pools[_SMALL]))) is None:
+            pool = pools[_MEDIUM]
+        return result
 
     async def answer(call: Call, connection: Connection) -> Response:
         if call.new_pin:
@@ -98,9 +102,7 @@ def build_app(engine: AsyncEngine, store: DocumentStore, options: ServeOptions) 
     async def add_document(connection: Connection) -> DocumentObject:
         """Starts to prefill a document, and pins its KV until it is deleted."""
         entry, request = await take_in(connection, DocumentBody, intake.document)
-        engine.check_room()  # so that no entry is added for a request that `submit` would refuse
-        store.add(entry)
-        engine.submit([request], partial(store.record, entry.id))
+        engine.submit([request], partial(store.record, entry.id), accept=partial(store.add, entry))
         return _describe(entry)
 
     @app.get("/v1/documents")
@@ -146,6 +148,20 @@ def build_app(engine: AsyncEngine, store: DocumentStore, options: ServeOptions) 
     bodies: Any = [(kind, "validation") for kind in (CompletionBody, ChatBody, DocumentBody, TokenizeBody)]
     app.openapi()["components"]["schemas"] |= models_json_schema(bodies, ref_template=_SCHEMAS)[1]["$defs"]
     return app
+
+
+async def _unless_gone(connection: Connection, job: Future[T]) -> T:
+    """If the client leaves first, a job that has not begun never runs."""
+    result, gone = asyncio.wrap_future(job), asyncio.create_task(until_gone(connection))
+    either: list[asyncio.Future[Any]] = [result, gone]
+    try:
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not result.done():
+            raise ClientDisconnect
+        return result.result()
+    finally:
+        result.cancel()
+        gone.cancel()
 
 
 def _takes(kind: type[BaseModel]) -> Json:

@@ -64,10 +64,13 @@ class AsyncEngine:
         if len(self._listeners) + count - self.core.places > self._max_queue:
             raise self._queue_is_full()
 
-    def submit(self, requests: Sequence[Request], listener: Listener) -> Future[None]:
-        """Each request gets a last delta, whatever happens. The future tells when none can be refused."""
+    def submit(
+        self, requests: Sequence[Request], listener: Listener, accept: Callable[[], None] = lambda: None
+    ) -> Future[None]:
+        """After `accept`, each request gets a last delta. The future tells when none can be refused."""
         with self._lock:
             self.check_room(len(requests))
+            accept()
             self._listeners |= dict.fromkeys(requests, listener)
             settled = Future[None]()
             settled.set_running_or_notify_cancel()

@@ -41,8 +41,9 @@ class _TextScores:
 
     names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
-    def __init__(self, speller: Speller, previous: int | None, offset: int) -> None:
-        self._name, self._start = speller.name, offset
+    def __init__(self, speller: Speller, previous: int | None, offset: int, text: str = "") -> None:
+        """`text` is a prompt as it was sent, in which control tokens may be spelled."""
+        self._name, self._tokenizer, self._start, self._text = speller.name, speller.tokenizer, offset, text
         self._reader = Detokenizer(speller.tokenizer, previous, []) if speller.tokenizer else None
 
     def add(self, columns: Columns, tokens: Sequence[int], scores: Sequence[Score | None]) -> None:
@@ -59,10 +60,12 @@ class _TextScores:
         return {self._name(token): logprob for token, logprob in [*score.top, (chosen, score.logprob)]}
 
     def _offset(self, next_token: int) -> int:
-        if not self._reader:
+        if not self._reader or not self._tokenizer:
             return 0
         offset = self._start + self._reader.length
         self._reader.add(next_token)
+        if not self._tokenizer.is_text(next_token) and self._text.startswith(self._name(next_token), offset):
+            self._start += len(self._name(next_token))
         return offset
 
 
@@ -72,7 +75,7 @@ class Echo:
     def __init__(self, speller: Speller, prompt: TokenIds, text: str, scored: bool) -> None:
         self.text, self.characters = escaped(text), len(text)
         self.columns = Columns(bytearray)
-        self._prompt, self._scores = prompt, _TextScores(speller, None, 0)
+        self._prompt, self._scores = prompt, _TextScores(speller, None, 0, text)
         self._listed = 0 if scored else len(prompt)
         if scored:
             self.add([None])  # nothing predicts the first token

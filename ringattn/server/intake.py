@@ -15,6 +15,7 @@ from ringattn.server.choices import ChatChoice, Choice, Echo, Speller, TextChoic
 from ringattn.server.encoded import Bytes, Encoded, add_items, json_parts
 from ringattn.server.protocol import (
     MOST_CHOICES,
+    Body,
     ChatBody,
     ChatMessage,
     CompletionBody,
@@ -48,6 +49,23 @@ class Intake:
         self.most_tokens = max(_MOST_TOKENS, core.config.max_model_len)
         if core.processor.tokenizer:
             _ = core.processor.tokenizer.controls.twin  # making it holds the GIL for up to a second
+
+    def reads_whole_document(self, body: Body) -> bool:
+        """Whether it needs all the text of a document that it names, however short it is itself."""
+        if not isinstance(body, ChatBody | CompletionBody) or not (
+            document := self._store.prefix(body.document)
+        ):
+            return False
+        ending, processor = document.ending, self._processor
+        if isinstance(body, ChatBody):
+            return not ending.begins(
+                ending.chat_tokens(processor, _dumped(body.messages), body.template_options)
+            )
+        if body.echo or document.text is None:
+            return body.echo
+        return not all(
+            ending.begins(ending.prompt_tokens(processor, one)) for one in body.prompts[:MOST_CHOICES]
+        )
 
     def complete(self, body: CompletionBody) -> Call:
         if len(body.prompts) * body.n > MOST_CHOICES:
@@ -115,6 +133,8 @@ class Intake:
         return self._store.create(prefix)
 
     def _prompts(self, given: list[Any], document: DocumentPrefix | None) -> list[TokenIds]:
+        if document and len(given) > 1:
+            document = document.for_raw_prompts(self._processor)
         prompts, own_tokens = [], 0
         for index, prompt in enumerate(given):
             with naming_item(index, len(given)):
@@ -162,4 +182,4 @@ class Intake:
 
 
 def _dumped(messages: list[ChatMessage]) -> list[dict[str, Any]]:
-    return [message.model_dump(exclude_none=True) for message in messages]
+    return [message.plain() for message in messages]

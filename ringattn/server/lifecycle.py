@@ -17,7 +17,8 @@ from ringattn.engine.executor import Executor
 from ringattn.errors import InputError
 from ringattn.server.app import build_app
 from ringattn.server.async_engine import AsyncEngine
-from ringattn.server.shutdown import end_on_signals
+from ringattn.server.connections import ImpatientProtocol
+from ringattn.server.shutdown import end_in_time
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ def run_service(executor: Executor, options: ServeOptions) -> None:
         engine = AsyncEngine(core, options.max_queue)
         config = uvicorn.Config(
             build_app(engine, store, options),
+            http=ImpatientProtocol,
             log_level="warning",
             access_log=False,
             timeout_graceful_shutdown=options.drain_seconds + 2,
@@ -54,7 +56,7 @@ def run_service(executor: Executor, options: ServeOptions) -> None:
             server.should_exit = True
 
         thread = threading.Thread(target=serve, daemon=True)
-        end_on_signals(engine, options.drain_seconds, stop_listening, thread.is_alive)
+        end_in_time(engine, options.drain_seconds, stop_listening, thread.is_alive)
         sys.setswitchinterval(_SWITCH_SECONDS)
         listener.listen()
         thread.start()

@@ -16,7 +16,7 @@ from ringattn.server.errors import ApiError
 from ringattn.server.memory import Account, MemoryBudget
 
 _CLIENT_MEMORY = 2**29
-_PATIENCE_SECONDS = 60  # with a client that sends none of its body, or reads none of its reply
+PATIENCE_SECONDS = 60  # with a client that sends none of its body, or reads none of its reply
 
 
 class GuardMiddleware:
@@ -42,9 +42,9 @@ class GuardMiddleware:
             if not more_body:
                 return await receive()
             try:
-                message = await asyncio.wait_for(receive(), _PATIENCE_SECONDS)
+                message = await asyncio.wait_for(receive(), PATIENCE_SECONDS)
             except TimeoutError:
-                raise ApiError(408, f"No more of the body has come for {_PATIENCE_SECONDS} s.") from None
+                raise ApiError(408, f"No more of the body has come for {PATIENCE_SECONDS} s.") from None
             received, more_body = received + len(message.get("body", b"")), message.get("more_body", False)
             if received > self._most_bytes:
                 raise self._too_large()
@@ -53,7 +53,7 @@ class GuardMiddleware:
 
         async def send_in_time(message: Message) -> None:
             try:
-                async with asyncio.timeout(_PATIENCE_SECONDS):
+                async with asyncio.timeout(PATIENCE_SECONDS):
                     await send(message)
             except TimeoutError:
                 raise ClientDisconnect from None

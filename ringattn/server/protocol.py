@@ -1,6 +1,6 @@
 """The bodies that clients send, after OpenAI's and vLLM's protocols. Any other field is refused."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -30,10 +30,13 @@ class Body(BaseModel):
         given, fields = {key: value for key, value in data.items() if value is not None}, cls.model_fields
         for key, value in given.items():
             if key not in fields and key not in cls.ignored and value not in cls.neutral.get(key, ()):
-                name = ascii(key[:100])[1:-1]
-                code = "unsupported_parameter" if key in cls.neutral else "unknown_parameter"
-                raise ApiError(400, f"{name} is not implemented. Leave it out.", code, name)
+                raise _not_implemented(key, known=key in cls.neutral)
         return {key: value for key, value in given.items() if key in fields}
+
+
+def _not_implemented(field: str, known: bool) -> ApiError:
+    name, code = ascii(field[:100])[1:-1], "unsupported_parameter" if known else "unknown_parameter"
+    return ApiError(400, f"{name} is not implemented. Leave it out.", code, name)
 
 
 def _each(names: str, *values: Any) -> Neutral:
@@ -59,6 +62,7 @@ class Generation(Body):
     stop: Stop | Annotated[list[Stop], Field(max_length=16), Field(fail_fast=True)] | None = None
     ignore_eos: bool = False
     n: int = Field(1, ge=1, le=MOST_CHOICES)
+    best_of: int | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -74,14 +78,21 @@ class Generation(Body):
     neutral: ClassVar = (
         _each("presence_penalty frequency_penalty min_p min_tokens", 0)
         | _each("logit_bias vllm_xargs kv_transfer_params ec_transfer_params", {})
-        | _each("stop_token_ids bad_words logprob_token_ids", [])
+        | _each("stop_token_ids bad_words logprob_token_ids logits_processors", [])
         | _each("use_beam_search include_stop_str_in_output watermarking return_prompt_text", False)
         | _each(
             "return_token_ids return_tokens_as_token_ids return_token_offsets return_weight_versions", False
         )
         | _each("truncate_prompt_tokens allowed_token_ids prompt_logprobs structured_outputs cache_salt")
-        | {"best_of": [1], "skip_special_tokens": [True], "response_format": [{"type": "text"}]}
+        | _each("guided_json guided_regex guided_choice guided_grammar")
+        | {"skip_special_tokens": [True], "response_format": [{"type": "text"}]}
     )
+
+    @model_validator(mode="after")
+    def _keeps_every_choice(self) -> Self:
+        if self.best_of not in (None, 1, self.n):
+            raise _not_implemented("best_of", known=True)
+        return self
 
 
 class CompletionBody(Generation):
@@ -103,17 +114,18 @@ class CompletionBody(Generation):
 
 
 class TextPart(Body):
-    type: Literal["text"]
+    type: Literal["text", "input_text", "output_text"]
     text: str
 
     ignored: ClassVar = {"cache_control", "prompt_cache_breakpoint", "annotations", "id", "uuid"}
+    neutral: ClassVar = _each("image_url input_audio video_url file refusal thinking")
 
 
 class ChatMessage(Body):
     """The template gets all its fields, and may read them."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
+    content: str | Annotated[list[TextPart | str], Field(fail_fast=True)] | None = None
     name: str | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
@@ -124,7 +136,16 @@ class ChatMessage(Body):
         *("id", "annotations", "refusal", "parsed", "cache_control", "prompt_cache_breakpoint"),
         *("provider_specific_fields", "thinking_blocks", "reasoning_details"),
     }
-    neutral: ClassVar = _each("tool_calls images", []) | _each("function_call audio") | {"prefix": [False]}
+    neutral: ClassVar = (
+        _each("tool_calls tools images", []) | _each("function_call audio") | {"prefix": [False]}
+    )
+
+    def plain(self) -> dict[str, Any]:
+        message = self.model_dump(exclude={"content"}, exclude_none=True)
+        if not isinstance(self.content, list):
+            return message | {"content": self.content}
+        texts = (part if isinstance(part, str) else part.text for part in self.content)
+        return message | {"content": [{"type": "text", "text": text} for text in texts]}
 
 
 Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=_MOST_MESSAGES), Field(fail_fast=True)]

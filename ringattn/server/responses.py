@@ -49,7 +49,10 @@ class Answer:
 
         self._count_memory()
         settled = asyncio.wrap_future(engine.submit(requests, listen))
-        collector, watcher = asyncio.create_task(self._collect()), asyncio.create_task(self._until_gone())
+        collector, watcher = (
+            asyncio.create_task(self._collect()),
+            asyncio.create_task(until_gone(self._connection)),
+        )
         watcher.add_done_callback(lambda _: engine.abort(requests))
         for task in (collector, watcher):
             self._connection.scope["cleanup"].callback(task.cancel)
@@ -97,10 +100,6 @@ class Answer:
         echoes = sum(choice.echo.size for choice in self._firsts if choice.echo)
         self._account.hold(echoes + sum(choice.size for choice in self._choices))
 
-    async def _until_gone(self) -> None:
-        while (await self._connection.receive())["type"] != "http.disconnect":
-            pass
-
     async def _events(self, collector: asyncio.Task[RingattnError | None]) -> AsyncIterator[bytes]:
         beat_at, last_round = time.monotonic() + self._heartbeat_seconds, False
         while not last_round:
@@ -142,6 +141,11 @@ class Answer:
             "total_tokens": prompt + generated,
             "prompt_tokens_details": details,
         }
+
+
+async def until_gone(connection: Connection) -> None:
+    while (await connection.receive())["type"] != "http.disconnect":
+        pass
 
 
 def json_response(parts: list[Bytes]) -> Response:

@@ -1,7 +1,8 @@
 """Keeps text that spells a control token, such as <|im_end|>, from becoming that token.
 
-Such a spelling is put between two secret marks before the chat template sees it. Those that have no marks
-after rendering are the template's own. They get secret aliases, and only these are tokens to a twin of the
+The chat template gets the messages with a secret in place of each sign, such as <, that a control token
+needs. So however it cuts and joins them, the control tokens in its output are its own. If the messages spell
+any once their signs are back, the template's get secret aliases, and only those are tokens to a twin of the
 tokenizer.
 """
 
@@ -14,26 +15,34 @@ from typing import Any
 import regex  # unlike re, it releases the GIL while it searches
 
 from ringattn.errors import InputError
+from ringattn.tokenizer.chat_template import ChatTemplate, Message
 
-_MOST_QUOTES = 2**18  # in one chat
+_SIGN = regex.compile(r"[^\w\s]")
+_TAG = regex.compile(r"[<\[][^\s<>\[\]'\"]*\p{L}[^\s<>\[\]'\"]*[>\]]")
+_MOST_SIGNS = 2**22  # in one chat
 
 
 class Controls:
-    def __init__(self, backend: Any, in_messages: Collection[str], in_answers: Collection[str]) -> None:
-        """Spellings of added tokens. `in_answers` are those that stay text in the assistant's turns too."""
-        self._backend = backend
-        added = backend.get_added_tokens_decoder().items()
-        self._tokens = {
-            token.content: (index, token) for index, token in added if token.content in in_messages
-        }
-        self.in_messages, self.in_answers = (
-            regex.compile(_any_of(each)) for each in (in_messages, in_answers)
-        )
-        # Digits, which a template's change of case leaves alone.
-        self._open, self._close, self._secret = (f"{secrets.randbelow(10**24):024}" for _ in range(3))
-        control = self.in_messages.pattern
-        self._rendered = regex.compile(
-            f"{self._open}(?P<quoted>{control}){self._close}|(?P<own>{control})|{self._open}|{self._close}"
+    """The special tokens, and the other added ones with which the template marks the turns."""
+
+    def __init__(self, backend: Any, template: ChatTemplate) -> None:
+        self._backend, self._secret = backend, _secret()
+        added = {token.content: (index, token) for index, token in backend.get_added_tokens_decoder().items()}
+        special = {name for name, (_, token) in added.items() if token.special}
+        # No word, blank space or single sign is a marker.
+        candidates = [name for name in added.keys() - special if len(name) > 1 and _SIGN.search(name)]
+        history, opening = template.markup(generation_prompt=False), template.markup(generation_prompt=True)
+        markers = {name for name in candidates if name in history + opening}
+        self._tokens = {name: added[name] for name in special | markers}
+        self.pattern = regex.compile(f"({_any_of(self._tokens)})")
+        self._secrets = {(_SIGN.search(name) or [name])[0]: _secret() for name in self._tokens}
+
+        # The template may look for other tags, such as </think>. An answer may also hold what the model
+        # writes: a marker that only opens the coming answer, or one that the template acts on.
+        tags = {tag for tag in _TAG.findall(template.source) if not self.pattern.search(tag)}
+        own = {name for name in markers if name not in history or template.edits_answers_with(name)}
+        self._shown, self._shown_in_answers = (
+            {self._with_secrets(tag): tag for tag in each} for each in (tags, tags | own)
         )
 
     @cached_property
@@ -53,43 +62,58 @@ class Controls:
         twin.add_tokens(aliases)
         return twin, {twin.token_to_id(self._alias(name)): index for name, (index, _) in self._tokens.items()}
 
-    def for_twin(self, rendered: str) -> str:
-        return self._rendered.sub(
-            lambda match: self._alias(match["own"]) if match["own"] else match["quoted"] or "", rendered
-        )
+    def hide(self, chat: list[Message], options: dict[str, Any]) -> tuple[list[Message], dict[str, Any]]:
+        """What the template gets."""
+        signs = 0
 
-    def marked(self, pattern: Any, text: str, most: int) -> tuple[str, int]:
-        return pattern.subn(rf"{self._open}\g<0>{self._close}", text, count=most)
+        def hidden(value: Any, shown: dict[str, str]) -> Any:
+            nonlocal signs
+            if isinstance(value, dict):
+                return {hidden(key, shown): hidden(item, shown) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return [hidden(item, shown) for item in value]
+            if not isinstance(value, str) or not (count := sum(map(value.count, self._secrets))):
+                return value
+            if (signs := signs + count) > _MOST_SIGNS:
+                listed = " ".join(sorted(self._secrets))
+                raise InputError(f"A chat may hold at most {_MOST_SIGNS:,} of these signs: {listed:.50}")
+            return _replaced(self._with_secrets(value), shown)
 
-    def without_marks(self, text: str) -> str:
-        return text.replace(self._open, "").replace(self._close, "")
+        messages = [
+            hidden(message, self._shown_in_answers if message["role"] == "assistant" else self._shown)
+            for message in chat
+        ]
+        return messages, hidden(options, self._shown)
+
+    def reveal(self, text: str) -> str:
+        return _replaced(text, {secret: sign for sign, secret in self._secrets.items()})
+
+    def prompt(self, rendered: str) -> tuple[str, bool]:
+        """The text to tokenize, and whether it is for the twin."""
+        if not any(secret in rendered for secret in self._secrets.values()):
+            return rendered, False
+        pieces = self.pattern.split(rendered)  # the odd ones are the template's control tokens
+        pieces[::2] = map(self.reveal, pieces[::2])
+        if for_twin := any(map(self.pattern.search, pieces[::2])):
+            pieces[1::2] = map(self._alias, pieces[1::2])
+        return "".join(pieces), for_twin
+
+    def _with_secrets(self, text: str) -> str:
+        return _replaced(text, self._secrets)
 
     def _alias(self, control: str) -> str:
         return f"<{self._secret}{self._tokens[control][0]}>"
 
 
-class Quoter:
-    """Marks the spellings in one chat, and counts them."""
+def _secret() -> str:
+    """Digits, which a template's escaping and changes of case leave alone."""
+    return f"{secrets.randbelow(10**18):018}"
 
-    def __init__(self, controls: Controls) -> None:
-        self._controls, self.count = controls, 0
 
-    def quote(self, value: Any, is_answer: bool = False) -> Any:
-        """In a string, or in all strings of nested lists and dicts."""
-        if isinstance(value, dict):
-            return {self.quote(key, is_answer): self.quote(item, is_answer) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.quote(item, is_answer) for item in value]
-        if not isinstance(value, str):
-            return value
-        pattern = self._controls.in_answers if is_answer else self._controls.in_messages
-        marked, count = self._controls.marked(pattern, value, _MOST_QUOTES + 1 - self.count)
-        self.count += count
-        if self.count > _MOST_QUOTES:
-            raise InputError(
-                f"The messages spell the model's control tokens more than {_MOST_QUOTES:,} times."
-            )
-        return marked
+def _replaced(text: str, replacements: dict[str, str]) -> str:
+    for old, new in replacements.items():
+        text = text.replace(old, new)
+    return text
 
 
 def _any_of(words: Collection[str]) -> str:

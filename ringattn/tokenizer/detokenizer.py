@@ -44,7 +44,7 @@ class Detokenizer:
             self._run = self._run or _ByteRun(self._held, self._longest_stop)
             if not self._run.add(byte) or not any(stop in self._run.ending for stop in self._stops):
                 return ""
-            return self._before_stop(self._held + self._pending_text().rstrip(_REPLACEMENT)) or ""
+            return self._before_stop(self._held + self._pending_text()) or ""
         self._run = None
         self._settle()
         before_stop = self._before_stop(self._held)
@@ -86,15 +86,19 @@ class Detokenizer:
 
 
 class _ByteRun:
-    """How a run of byte tokens reads so far, if no stray byte spoils it."""
+    """How a run of byte tokens reads so far, until a stray byte spoils it."""
 
     def __init__(self, before: str, kept: int) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._decoder = codecs.getincrementaldecoder("utf-8")()
+        self._spoiled = False
         self.length, self.ending, self._kept = 0, before, kept
 
     def add(self, byte: bytes) -> bool:
         """Whether it has completed a character."""
-        new = self._decoder.decode(byte)
+        try:
+            new = "" if self._spoiled else self._decoder.decode(byte)
+        except UnicodeDecodeError:
+            new, self._spoiled = "", True
         self.length += len(new)
         self.ending = (self.ending + new)[-self._kept - 1 :]
         return bool(new)

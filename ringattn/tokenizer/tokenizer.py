@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ringattn.errors import InputError
 from ringattn.tokenizer.chat_template import ChatTemplate, Message, plain_messages
-from ringattn.tokenizer.controls import Controls, Quoter
+from ringattn.tokenizer.controls import Controls
 from ringattn.tokenizer.windows import encode_in_windows
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -33,8 +33,8 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
         self._template = ChatTemplate(self._wrapper)
-        self._added = self.backend.get_added_tokens_decoder().values()
-        self._special = {token.content for token in self._added if token.special}
+        added = self.backend.get_added_tokens_decoder().values()
+        self._special = {token.content for token in added if token.special}
         sample = self.backend.encode("a")
         own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [
             len(sample)
@@ -49,7 +49,7 @@ class Tokenizer:
 
     @property
     def has_template(self) -> bool:
-        return bool(self._wrapper.chat_template)
+        return bool(self._template.source)
 
     @property
     def eos_token(self) -> int | None:
@@ -57,13 +57,7 @@ class Tokenizer:
 
     @cached_property
     def controls(self) -> Controls:
-        """The special tokens, and the other added ones with which the template marks the turns."""
-        marks = {token.content for token in self._added if re.search(r"[^\w\s]", token.content)}
-        marks = {mark for mark in marks if len(mark) > 1}  # no word, blank space or single sign is a marker
-        # What only opens the coming answer, such as <think>, may well stand in an earlier one.
-        history, opening = (self._template.markup(generation_prompt) for generation_prompt in (False, True))
-        in_answers = self._special | {mark for mark in marks if mark in history}
-        return Controls(self.backend, in_answers | {mark for mark in marks if mark in opening}, in_answers)
+        return Controls(self.backend, self._template)
 
     def encode(self, text: str, add_special_tokens: bool = True, limit: Limit | None = None) -> list[int]:
         """A raw prompt, in which control tokens count as such. It begins with one BOS at most."""
@@ -74,7 +68,7 @@ class Tokenizer:
 
     def encode_plain(self, text: str) -> Iterator[int]:
         """Text alone, as far as it is asked for. What spells a control token stays text."""
-        backend = self.controls.twin[0] if self.controls.in_messages.search(text) else self.backend
+        backend = self.controls.twin[0] if self.controls.pattern.search(text) else self.backend
         return (token for piece, _ in encode_in_windows(backend, text) for token in piece)
 
     def encode_chat(
@@ -85,16 +79,17 @@ class Tokenizer:
         today: datetime | None = None,
     ) -> list[int]:
         """Only the template can write a control token; one that a message spells stays text."""
-        quoter = Quoter(self.controls)
-        chat = [quoter.quote(message, message["role"] == "assistant") for message in plain_messages(messages)]
         try:
-            text = self._template.render(chat, quoter.quote(template_options), today)
+            rendered = self._template.render(
+                *self.controls.hide(plain_messages(messages), template_options), today
+            )
         except InputError as error:  # it may quote a message
-            raise InputError(self.controls.without_marks(error.message)) from None
-        if not quoter.count:
+            raise InputError(self.controls.reveal(error.message)) from None
+        text, for_twin = self.controls.prompt(rendered)
+        if not for_twin:
             return _encode(self.backend, text, limit)
         twin, real_ids = self.controls.twin
-        return [real_ids.get(token, token) for token in _encode(twin, self.controls.for_twin(text), limit)]
+        return [real_ids.get(token, token) for token in _encode(twin, text, limit)]
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.backend.decode(list(tokens), skip_special_tokens)

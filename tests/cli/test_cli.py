@@ -91,9 +91,11 @@ def test_mistakes_are_named(cli, chatty, args, named):
 
 def test_config_file_supplies_options_and_a_flag_wins(cli, chatty, tmp_path):
     config = tmp_path / "a.yaml"
-    lines = f"model: {chatty}\nmax-tokens: 3\nignore_eos: true\nrope_parameters: {{rope_theta: 1e6}}\n"
+    lines = (
+        f"model: {chatty}\nmax-tokens: 3\nignore_eos: true\njson: on\nrope_parameters: {{rope_theta: 1e6}}\n"
+    )
     config.write_text(lines)
-    args = ["generate", "--config", config, "--prompt", "a", "--json"]
+    args = ["generate", "--config", config, "--prompt", "a"]
     _, out, err = cli(*args)
     assert len(json.loads(out)["token_ids"]) == 3 and "rope_theta=1000000.0" in err
     assert len(json.loads(cli(*args, "--max-tokens", 5)[1])["token_ids"]) == 5

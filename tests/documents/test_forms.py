@@ -1,5 +1,7 @@
 """Documents under a template that moves the system message to the last turn, as Mistral's does."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -56,6 +58,13 @@ def test_later_turns_cost_one_more_prefill(moving, tmp_path, caplog, memory):
     assert [outs[index].cached_tokens > 300 for index in (0, 2, 4)] == [True] * 3
 
 
+@pytest.mark.parametrize("turns", [(1, 2, 1), (2, 1, 3)])
+def test_a_list_may_have_both_forms(moving, turns):
+    with LLM(moving, **SMALL_STEPS, kv_cache_memory=ROOM_FOR_ONE) as llm:
+        outs = llm.chat(list(map(chat_of, turns)), document=llm.add_document(TEXT, system=SYSTEM), **GREEDY)
+    assert [out.token_ids for out in outs] == [expected(moving, count) for count in turns]
+
+
 def test_another_system_message_is_logged_and_leaves_the_pin(moving, caplog):
     with LLM(moving, **SMALL_STEPS) as llm:
         document = llm.add_document(TEXT, system=SYSTEM)
@@ -68,15 +77,17 @@ def test_another_system_message_is_logged_and_leaves_the_pin(moving, caplog):
 def test_the_service_moves_the_pin_too(moving, tmp_path):
     with serving(moving, "--kv-cache-memory", ROOM_FOR_ONE, "--document-dir", tmp_path) as server:
         extra = {"document": server.add_document(TEXT, system=SYSTEM)["id"], "ignore_eos": True}
-        replies = [
-            server.client.chat.completions.create(
+
+        def ask(turns):
+            return server.client.chat.completions.create(
                 model=server.model, messages=chat_of(turns), max_tokens=5, temperature=0, extra_body=extra
             )
-            for turns in (2, 3)
-        ]
-        assert server.metric("documents") == 1 and server.log.count("moves the system message") == 1
+
+        with ThreadPoolExecutor(2) as pool:
+            replies = [*pool.map(ask, (2, 2)), ask(3), ask(1)]
+        assert server.metric("documents") == 1 and server.log.count("moves the system message") == 2
     decode = AutoTokenizer.from_pretrained(moving).decode
     assert [reply.choices[0].message.content for reply in replies] == [
-        decode(expected(moving, turns), skip_special_tokens=True) for turns in (2, 3)
+        decode(expected(moving, turns), skip_special_tokens=True) for turns in (2, 2, 3, 1)
     ]
-    assert replies[1].usage.prompt_tokens_details.cached_tokens > 300
+    assert replies[2].usage.prompt_tokens_details.cached_tokens > 300

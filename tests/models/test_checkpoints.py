@@ -42,6 +42,14 @@ SAVED = {
         lambda tensors: {name.removeprefix("model."): x for name, x in without(HEAD)(tensors).items()},
     ),
     "within a wrapper": ({}, lambda tensors: {f"model.{name}": x for name, x in tensors.items()}),
+    "with leftovers under like names": (
+        {},
+        lambda tensors: tensors | {"norm.weight": torch.ones(64), f"model.{HEAD}": tensors[EMBEDDING]},
+    ),
+    "a finer head than its embedding": (
+        TIED,
+        lambda tensors: tensors | {EMBEDDING: tensors[HEAD].bfloat16()},
+    ),
     "by FSDP": ({"architectures": ["FSDPLlamaForCausalLM"]}, dict),
     "in fp64": ({"dtype": "float64"}, lambda tensors: {name: x.double() for name, x in tensors.items()}),
     "without the keys that have defaults": (
@@ -90,6 +98,12 @@ def test_the_single_file_wins_over_an_index_and_config_json_over_both(editable, 
     assert scores(editable) == approx(expected, abs=1e-3)
     edit_json(editable / "config.json", transformers_weights="model.safetensors.index.json")
     assert scores(editable) == approx(expected_scores(older, TOKENS), abs=1e-3)
+
+
+def test_an_empty_generation_config_is_left_out(editable, caplog):
+    (editable / "generation_config.json").write_text("")
+    assert scores(editable) == approx(expected_scores(editable, TOKENS), abs=1e-3)
+    assert "generation_config.json as JSON" in caplog.text
 
 
 def test_phi3_has_an_original_length_of_its_own(tmp_path):

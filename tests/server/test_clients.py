@@ -73,7 +73,7 @@ def test_fields_that_cannot_change_the_answer_are_accepted(server):
     history = [USER, {"role": "assistant", "content": "Yes"}, USER]
     part = {"type": "text", "text": "Hi", "cache_control": {"type": "ephemeral"}}
     answer = {"reasoning_content": "Hm", "refusal": None, "annotations": [{}], "tool_calls": [], "parsed": {}}
-    dressed = [USER | {"content": [part]}, history[1] | answer | {"provider_specific_fields": {}}, USER]
+    dressed = [USER | {"content": [part]}, history[1] | answer, USER | {"content": ["Hi"]}]
     harmless = {"store": True, "metadata": {"a": "b"}, "prompt_cache_retention": "24h", "priority": 1}
     neutral = {"min_tokens": 0, "skip_special_tokens": True, "stop_token_ids": [], "modalities": ["text"]}
     status, reply = chat(server, messages=dressed, add_generation_prompt=True, **harmless, **neutral)
@@ -99,6 +99,8 @@ def test_vllms_switches_reach_the_template_and_the_stream(server):
         ({"min_tokens": 3}, 400, "unsupported_parameter", "min_tokens"),
         ({"cache_salt": "mine"}, 400, "unsupported_parameter", "cache_salt"),
         ({"messages": [USER | {"tool_calls": [{}]}]}, 400, "unsupported_parameter", "tool_calls"),
+        ({"n": 2, "best_of": 3}, 400, "unsupported_parameter", "best_of"),
+        ({"messages": [USER | {"content": [{"image_url": {}}]}]}, 400, "unsupported_parameter", "image_url"),
         ({"temprature": 1}, 400, "unknown_parameter", "temprature"),
         ({"messages": None}, 400, "missing_required_parameter", "messages"),
         ({"n": "2"}, 400, "invalid_type", "n"),

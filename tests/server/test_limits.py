@@ -86,7 +86,7 @@ def test_stalled_uploads_shut_out_only_large_bodies(server):
 
 @pytest.mark.parametrize("stalls", ["sending", "reading"])
 def test_a_silent_client_is_dropped(monkeypatch, stalls):
-    monkeypatch.setattr(middleware, "_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(middleware, "PATIENCE_SECONDS", 0.01)
     ends = []
 
     async def app(scope, receive, send):

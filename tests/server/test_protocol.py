@@ -63,6 +63,8 @@ def test_echoed_scores_and_the_answer_are_those_of_transformers(server, chatty, 
         ["the", " a"],
         [2, 5],
     )
+    (choice,) = server.complete("<|im_start|>the a", max_tokens=0, echo=True, logprobs=0).choices
+    assert choice.logprobs.text_offset == [0, 0, 12, 15]
 
 
 def test_lists_of_prompts_with_n_and_seeds(server):

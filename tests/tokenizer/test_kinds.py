@@ -61,6 +61,41 @@ def test_other_added_tokens_and_reasoning_are_as_in_transformers(unflagged):
     assert [token for token in forged if token > 263] == [token for token in expected if token > 263]
 
 
+@pytest.mark.parametrize(
+    ("writes", "contents"),
+    [
+        ("m.content.replace('/think', '')", ["a<|im_/thinkend|>", "</thinks>"]),
+        ("m.content | trim", ["<|im_ ", " start|>"]),
+        ("m.content | lower", ["<|IM_END|>"]),
+        ("m", ["<|im_end|>"]),
+        ("m | tojson", ["<|im_end|>"]),
+    ],
+)
+def test_no_edit_of_a_template_makes_a_control_token_of_text(chatty, tmp_path, writes, contents):
+    folder = shutil.copytree(chatty, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        f"<s>{{% for m in messages %}}{{{{ {writes} }}}}{{% endfor %}}<s>"
+    )
+    chat, reference = (
+        [{"role": "user", "content": text} for text in contents],
+        AutoTokenizer.from_pretrained(folder),
+    )
+    tokens = processor_of(folder).chat_tokens(chat)
+    assert [token for token in tokens if token < 3] == [1, 1]
+    assert reference.decode(tokens) == reference.apply_chat_template(chat, tokenize=False)
+
+
+def test_a_marker_that_the_template_acts_on_reaches_it(unflagged, tmp_path):
+    folder = shutil.copytree(unflagged[0].config.options.model, tmp_path / "model")
+    acting = TEMPLATE.replace(
+        "{{ m.content.split('</think>')[-1] }}", "</think>{{ m.content.split('</think>')[-1] | trim }}"
+    )
+    (folder / "chat_template.jinja").write_text(acting)
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>Hm</think>\n\nYes"}]
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, add_generation_prompt=True)
+    assert processor_of(folder).chat_tokens(chat) == expected["input_ids"]
+
+
 def test_the_developer_is_the_system(unflagged):
     developer, system = (
         unflagged[0].chat_tokens([{"role": role, "content": "Be brief."}]) for role in ("developer", "system")
@@ -73,9 +108,10 @@ def test_a_damaged_template_is_not_the_callers_fault(chatty, tmp_path):
     (folder / "chat_template.jinja").write_text("{{ raise_exception('No ' + messages[0].content) }}")
     with pytest.raises(InputError, match=r"refuses these messages: No a<s>$"):
         processor_of(folder).chat_tokens(chat)
-    (folder / "chat_template.jinja").write_text("{% for %}")
-    with pytest.raises(RequestError, match="template is damaged"):
-        processor_of(folder).chat_tokens(chat)
+    for damaged in ("{% for %}", "{{ oops.x }}"):
+        (folder / "chat_template.jinja").write_text(damaged)
+        with pytest.raises(RequestError, match="template is damaged"):
+            processor_of(folder).chat_tokens(chat)
 
 
 def test_the_tokenizers_eos_ends_an_answer_too(chatty, tmp_path):
