@@ -187,12 +187,12 @@ class LLM:
         self, prompts: list[TokenIds], options: SamplingOptions, document: Document | str | None
     ) -> list[RequestOutput]:
         """As one batch, but those that need the document's pin moved come after the others."""
-        name = "" if document is None else _id(document)
-        forms = [self._store.form_to_pin(name, prompt) if name else None for prompt in prompts]
+        name, pinned = "" if document is None else _id(document), self._prefix(document)
+        forms = [pinned and (self._store.form_for(name, prompt) or pinned) for prompt in prompts]
         outputs: dict[int, RequestOutput] = {}
-        for form in sorted(set(forms), key=bool):
+        for form in sorted(set(forms), key=lambda form: form is not pinned):
             if form:
-                self._engine.call(self._store.move_pin, name, form)
+                self._engine.call(self._store.pin, name, form)
             indices, call = [index for index, own in enumerate(forms) if own is form], object()
             requests = [Request(prompts[index], options, call=call) for index in indices]
             outputs.update(zip(indices, self._engine.run(requests), strict=True))

@@ -54,7 +54,7 @@ class Entry:
 
 
 class DocumentStore:
-    """Any thread may read it, and call `form_to_pin`, `create` and `add`. The rest runs between steps."""
+    """Any thread may read it, and call `form_for`, `create` and `add`. The rest runs between steps."""
 
     def __init__(self, core: EngineCore, folder: Path | None = None) -> None:
         """With a `folder`, each document is saved there under its id."""
@@ -82,13 +82,11 @@ class DocumentStore:
             raise kind(f"The document {name} has failed: {entry.error}")
         return entry.prefix
 
-    def form_to_pin(self, name: str, prompt: TokenIds) -> DocumentPrefix | None:
-        """For a prompt that names a document: what `move_pin` should pin, if it is not pinned yet."""
+    def form_for(self, name: str, prompt: TokenIds) -> DocumentPrefix | None:
+        """The form of the document with which this prompt begins. `pin` has it serve the prompt."""
         entry = self.entry(name)
-        if entry.prefix is None or entry.request is None:
-            return None
-        if entry.prefix.begins(prompt):  # a move may have been cut short
-            return None if self._core.holds(entry.request) else entry.prefix
+        if entry.prefix is None or entry.prefix.begins(prompt):
+            return entry.prefix
         if form := next((form for form in entry.forms() if form.begins(prompt)), None):
             return form
         log.warning(
@@ -98,12 +96,12 @@ class DocumentStore:
         )
         return None
 
-    def move_pin(self, name: str, form: DocumentPrefix) -> None:
-        """The old KV stays cached for as long as there is room, so the document never needs it twice."""
+    def pin(self, name: str, form: DocumentPrefix) -> None:
+        """Moves the pin to this form if it is not there. The old KV stays cached only while there is room."""
         entry = self._entries.get(name)
         if not (entry and entry.status == "ready" and entry.request):
             return
-        if form.begins(entry.request.prompt) and self._core.holds(entry.request):  # another call has moved it
+        if form.begins(entry.request.prompt) and self._core.holds(entry.request):
             return
         _, request = self.create(form, name)
         self._core.abort(entry.request, keep_cached=True)
@@ -235,8 +233,8 @@ def prefill_document(engine: BlockingEngine, store: DocumentStore, prefix: Docum
 
 def follow_prompt(engine: BlockingEngine, store: DocumentStore, name: str, prompt: TokenIds) -> None:
     """Has the document's pin serve a prompt that names it."""
-    if form := store.form_to_pin(name, prompt):
-        engine.call(store.move_pin, name, form)
+    if form := store.form_for(name, prompt):
+        engine.call(store.pin, name, form)
 
 
 def prepare_folder(folder: Path) -> None:

@@ -86,8 +86,6 @@ def build_app(engine: AsyncEngine, store: DocumentStore, options: ServeOptions) 
         return result
 
     async def answer(call: Call, connection: Connection) -> Response:
-        if call.new_pin:
-            await engine.call(partial(store.move_pin, *call.new_pin))
         return await Answer(call, name, options.heartbeat_seconds, connection).respond(engine)
 
     @app.post("/v1/completions", responses=_MAY_STREAM, openapi_extra=_takes(CompletionBody))

@@ -1,8 +1,9 @@
 """From a body to checked requests. It may tokenize megabytes, so it runs outside the server's thread."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ringattn.config.sampling import SamplingOptions, checkpoint_sampling
@@ -38,7 +39,7 @@ class Call(NamedTuple):
 
     choices: Sequence[Choice]
     stream: StreamOptions | None
-    new_pin: tuple[str, DocumentPrefix] | None  # the arguments of `DocumentStore.move_pin`, if it needs that
+    pin: Callable[[], None] | None  # for the engine's thread: has a named document's pin serve this call
 
 
 class Intake:
@@ -175,10 +176,10 @@ class Intake:
         return [first, *(replace(first, choice=choice, score_from=None) for choice in range(1, count))]
 
     def _call(self, body: Generation, choices: Sequence[Choice]) -> Call:
-        new_pin = None
-        if body.document and (form := self._store.form_to_pin(body.document, choices[0].request.prompt)):
-            new_pin = body.document, form
-        return Call(choices, body.stream_options if body.stream else None, new_pin)
+        pin = None
+        if body.document and (form := self._store.form_for(body.document, choices[0].request.prompt)):
+            pin = partial(self._store.pin, body.document, form)
+        return Call(choices, body.stream_options if body.stream else None, pin)
 
 
 def _dumped(messages: list[ChatMessage]) -> list[dict[str, Any]]:

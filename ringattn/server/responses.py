@@ -24,6 +24,7 @@ _DELTAS_AT_ONCE = 256  # of a whole reply, which need not wake the server's thre
 class Answer:
     def __init__(self, call: Call, model: str, heartbeat_seconds: float, connection: Connection) -> None:
         self._choices, self._stream, self._heartbeat_seconds = call.choices, call.stream, heartbeat_seconds
+        self._pin = call.pin
         self._connection, self._account = connection, connection.scope["account"]
         self._by_request = {choice.request: choice for choice in call.choices}
         self._firsts = [choice for choice in call.choices if choice.request.choice == 0]  # one a prompt
@@ -47,8 +48,12 @@ class Answer:
                 with suppress(RuntimeError):  # the server has stopped
                     loop.call_soon_threadsafe(self._arrived.set)
 
+        def accept() -> None:
+            if self._pin:  # right before the requests, so that no other call moves it in between
+                engine.post(self._pin)
+
         self._count_memory()
-        settled = asyncio.wrap_future(engine.submit(requests, listen))
+        settled = asyncio.wrap_future(engine.submit(requests, listen, accept))
         collector, watcher = (
             asyncio.create_task(self._collect()),
             asyncio.create_task(until_gone(self._connection)),

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from ringattn import LLM
 from tests.helpers.documents import GREEDY
 from tests.helpers.engines import TOKEN_BYTES
-from tests.helpers.processes import serving
+from tests.helpers.processes import serving, wait_for
 from tests.helpers.tiny import SMALL_STEPS, add_tokenizer, expected_greedy, make_model
 
 TEMPLATE = (
@@ -85,9 +85,11 @@ def test_the_service_moves_the_pin_too(moving, tmp_path):
 
         with ThreadPoolExecutor(2) as pool:
             replies = [*pool.map(ask, (2, 2)), ask(3), ask(1)]
-        assert server.metric("documents") == 1 and server.log.count("moves the system message") == 2
+            assert server.log.count("moves the system message") == 2
+            replies += pool.map(ask, (1, 2) * 6)
+        wait_for(lambda: server.metric("documents") == 1)
     decode = AutoTokenizer.from_pretrained(moving).decode
     assert [reply.choices[0].message.content for reply in replies] == [
-        decode(expected(moving, turns), skip_special_tokens=True) for turns in (2, 2, 3, 1)
+        decode(expected(moving, turns), skip_special_tokens=True) for turns in (2, 2, 3, 1, *(1, 2) * 6)
     ]
     assert replies[2].usage.prompt_tokens_details.cached_tokens > 300
