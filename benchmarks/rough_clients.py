@@ -4,6 +4,8 @@ import argparse
 import resource
 import threading
 import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,8 +16,8 @@ from benchmarks.serving import Server
 CAP = 3 * 2**30
 
 
-def beside(server, costly):
-    """Its status and seconds, and others' longest waits: for /health, and for a streamed token."""
+def beside(server, calls):
+    """Their statuses and seconds, and others' longest waits: for /health, and for a streamed token."""
     over, health, tokens = threading.Event(), [], []
 
     def ask_health():
@@ -35,12 +37,25 @@ def beside(server, costly):
             thread.start()
         time.sleep(0.1)
         started = time.perf_counter()
-        status, _ = server.call(costly.path, costly.body)
+        with ThreadPoolExecutor(len(calls)) as clients:
+            statuses = Counter(clients.map(lambda costly: server.call(costly.path, costly.body)[0], calls))
         took = time.perf_counter() - started
         over.set()
         for thread in others:
             thread.join()
-    return status, took, max(health), max(b - a for a, b in pairwise(tokens))
+    return dict(statuses), took, max(health), max(b - a for a, b in pairwise(tokens))
+
+
+def report(server, name, calls):
+    process, before = Path(f"/proc/{server.process.pid}"), server.metric("resident_memory_bytes")
+    (process / "clear_refs").write_text("5")  # forgets the peak
+    statuses, took, health, gap = beside(server, calls)
+    peak = int((process / "status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    print(
+        f"{name:24} {statuses} in {took:5.2f} s, {(peak - before) / 2**20:4.0f} MiB more; "
+        f"/health {health:.2f} s; another's token {gap:.2f} s",
+        flush=True,
+    )
 
 
 def main():
@@ -49,17 +64,9 @@ def main():
     flags = ["--model", SMOL, "--ranks", parser.parse_args().ranks, "--kv-cache-memory=300MiB"]
     flags += ["--allow-extrapolation", "--max-model-len", WINDOW]
     with Server(*flags, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))) as server:
-        process = Path(f"/proc/{server.process.pid}")
         for name, make in COSTLY.items():
-            costly, before = make(), server.metric("resident_memory_bytes")
-            (process / "clear_refs").write_text("5")  # forgets the peak
-            status, took, health, gap = beside(server, costly)
-            peak = int((process / "status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-            print(
-                f"{name:24} {status} in {took:5.2f} s, {(peak - before) / 2**20:4.0f} MiB more; "
-                f"/health {health:.2f} s; another's token {gap:.2f} s",
-                flush=True,
-            )
+            report(server, name, [make()])
+        report(server, "all, twice, at once", [make() for make in COSTLY.values()] * 2)
 
 
 if __name__ == "__main__":

@@ -68,19 +68,21 @@ def build_app(engine: AsyncEngine, store: DocumentStore, options: ServeOptions) 
 
     async def take_in(connection: Connection, kind: type[B], work: Callable[[B], T]) -> T:
         """FastAPI would parse the body on the server's thread, and keep it until the reply has been sent."""
-        data = b"".join([piece async for piece in connection.stream()])
+        # Joined only when its turn comes: the heap would keep the pieces' memory beside each waiting body.
+        pieces = [piece async for piece in connection.stream()]
         # A web page can post other types here without asking.
         if connection.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError(400, NOT_JSON, "invalid_json")
 
         def prepare(is_quick: bool) -> T | None:
-            body = parse(data, kind, intake.most_tokens)
+            body = parse(b"".join(pieces), kind, intake.most_tokens)
             check_model(body.model)
             if kind is not TokenizeBody:
                 engine.check_room()  # before the work, if it is plain already
             return None if is_quick and intake.reads_whole_document(body) else work(body)
 
-        pool = next(pool for size, pool in pools.items() if len(data) <= size)
+        length = sum(map(len, pieces))
+        pool = next(pool for size, pool in pools.items() if length <= size)
         while (result := await _unless_gone(connection, pool.submit(prepare, pool is pools[_SMALL]))) is None:
             pool = pools[_MEDIUM]
         return result

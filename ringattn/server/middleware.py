@@ -16,6 +16,7 @@ from ringattn.server.errors import ApiError
 from ringattn.server.memory import Account, MemoryBudget
 
 _CLIENT_MEMORY = 2**29
+_PIECE_BYTES = 64  # what keeping a piece of a body takes, however short it is
 PATIENCE_SECONDS = 60  # with a client that sends none of its body, or reads none of its reply
 
 
@@ -35,10 +36,10 @@ class GuardMiddleware:
             await self._serve(scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        account, received, more_body = Account(self._budget), 0, True
+        account, received, pieces, more_body = Account(self._budget), 0, 0, True
 
         async def receive_counted() -> Message:
-            nonlocal received, more_body
+            nonlocal received, pieces, more_body
             if not more_body:
                 return await receive()
             try:
@@ -48,7 +49,8 @@ class GuardMiddleware:
             received, more_body = received + len(message.get("body", b"")), message.get("more_body", False)
             if received > self._most_bytes:
                 raise self._too_large()
-            account.hold(received)
+            pieces += 1
+            account.hold(received + pieces * _PIECE_BYTES)
             return message
 
         async def send_in_time(message: Message) -> None:

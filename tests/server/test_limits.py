@@ -4,6 +4,7 @@ import asyncio
 import json
 import resource
 import socket
+import sys
 from contextlib import ExitStack
 from itertools import islice
 from random import Random
@@ -82,6 +83,23 @@ def test_stalled_uploads_shut_out_only_large_bodies(server):
         wait_for(lambda: server.call("/tokenize", large)[0] == 429)
         assert server.complete([5], max_tokens=2).usage.completion_tokens == 2
     wait_for(lambda: server.call("/tokenize", large)[0] == 200)
+
+
+def test_a_body_in_tiny_pieces_counts_with_the_memory_that_they_take(monkeypatch):
+    monkeypatch.setattr(middleware, "_CLIENT_MEMORY", 2**21)
+    pieces = []
+
+    async def app(scope, receive, send):
+        while True:
+            pieces.append((await receive())["body"])
+
+    async def two_bytes():
+        return {"type": "http.request", "body": bytes(2), "more_body": True}
+
+    guard = middleware.GuardMiddleware(app, ServeOptions(max_body_size="256KiB"))
+    with pytest.raises(ApiError, match="no more memory"):
+        asyncio.run(guard({"type": "http", "path": "/tokenize", "headers": []}, two_bytes, None))
+    assert 2**20 < sys.getsizeof(pieces) + sum(map(sys.getsizeof, pieces)) <= 2**21
 
 
 @pytest.mark.parametrize("stalls", ["sending", "reading"])
