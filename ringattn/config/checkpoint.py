@@ -14,15 +14,17 @@ log = logging.getLogger(__name__)
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # All that is read besides the weights.
 _SMALL_FILES = [
-    *(
-        "config.json",
-        "generation_config.json",
-        "*.index.json",
-        "*.jinja",
-        "chat_template.json",
-        "tokenizer*.json",
-    ),
-    *("special_tokens_map.json", "added_tokens.json", "tokenizer.model*", "tekken.json", "vocab.json"),
+    "config.json",
+    "generation_config.json",
+    "*.index.json",
+    "*.jinja",
+    "chat_template.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.model*",
+    "tekken.json",
+    "vocab.json",
     "merges.txt",
 ]
 
@@ -32,9 +34,8 @@ class Checkpoint:
         self.name, self.revision = name, revision
         self.folder = Path(name).expanduser()
         self._config_name = "config.json"
-        if (
-            self.folder.suffix.lower() == ".json" and self.folder.is_file()
-        ):  # enough for all that needs no weights
+        # A config alone is enough for all that needs no weights.
+        if self.folder.suffix.lower() == ".json" and self.folder.is_file():
             self.folder, self._config_name = self.folder.parent, self.folder.name
         self._on_hub = not self.folder.is_dir()
         if self._on_hub:

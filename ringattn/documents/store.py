@@ -130,9 +130,8 @@ class DocumentStore:
         request = Request(TokenIds.of(prefix.tokens), SamplingOptions(max_tokens=0), pins=True)
         self._core.check_request(request)
         forms = cache(partial(prefix.forms, self._core.processor))
-        return Entry(
-            name or f"doc-{secrets.token_hex(12)}", "prefilling", prefix, request, forms=forms
-        ), request
+        name = name or f"doc-{secrets.token_hex(12)}"
+        return Entry(name, "prefilling", prefix, request, forms=forms), request
 
     def add(self, entry: Entry) -> None:
         self._entries[entry.id] = entry

@@ -53,9 +53,9 @@ class Intake:
 
     def reads_whole_document(self, body: Body) -> bool:
         """Whether it needs all the text of a document that it names, however short it is itself."""
-        if not isinstance(body, ChatBody | CompletionBody) or not (
-            document := self._store.prefix(body.document)
-        ):
+        if not isinstance(body, ChatBody | CompletionBody):
+            return False
+        if not (document := self._store.prefix(body.document)):
             return False
         ending, processor = document.ending, self._processor
         if isinstance(body, ChatBody):
@@ -118,10 +118,8 @@ class Intake:
         return json_parts({"count": len(tokens), "max_model_len": window, "tokens": Encoded.array(listed)})
 
     def document(self, body: DocumentBody) -> tuple[Entry, Request]:
-        prefix, entries = (
-            DocumentPrefix.of(self._processor, body.text, body.system, body.raw),
-            self._store.entries(),
-        )
+        prefix = DocumentPrefix.of(self._processor, body.text, body.system, body.raw)
+        entries = self._store.entries()
         prefixes = [prefix, *(entry.prefix for entry in entries if entry.prefix)]
         size = sum(
             sys.getsizeof(one.text) + sys.getsizeof(one.system) + one.tokens.nbytes for one in prefixes

@@ -54,10 +54,8 @@ class Answer:
 
         self._count_memory()
         settled = asyncio.wrap_future(engine.submit(requests, listen, accept))
-        collector, watcher = (
-            asyncio.create_task(self._collect()),
-            asyncio.create_task(until_gone(self._connection)),
-        )
+        collector = asyncio.create_task(self._collect())
+        watcher = asyncio.create_task(until_gone(self._connection))
         watcher.add_done_callback(lambda _: engine.abort(requests))
         for task in (collector, watcher):
             self._connection.scope["cleanup"].callback(task.cancel)

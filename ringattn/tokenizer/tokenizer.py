@@ -36,9 +36,8 @@ class Tokenizer:
         added = self.backend.get_added_tokens_decoder().values()
         self._special = {token.content for token in added if token.special}
         sample = self.backend.encode("a")
-        own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [
-            len(sample)
-        ]
+        own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        own = own or [len(sample)]  # the word may have no token
         self._opening, self._closing = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]  # such as BOS
         self._word = sample.ids[own[0] : own[-1] + 1]
         self._word_text = self.decode(self._word)
