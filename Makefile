@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: install
 	$(BIN)/ringattn demo
 
+# Each file stays on one worker, so that its servers and models start once.
 test: install
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
