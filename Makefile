@@ -7,8 +7,9 @@ demo: install
 	$(BIN)/ringattn demo
 
 # Each file stays on one worker, so that its servers and models start once.
+# Threads that spin while they wait would take the cores from the other worker.
 test: install
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
