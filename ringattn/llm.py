@@ -183,19 +183,21 @@ class LLM:
     def _prompt_tokens(self, prompt: Prompt, document: Document | str | None) -> TokenIds:
         return prompt_tokens(self._executor.processor, prompt, self._prefix(document))
 
-    def _run(
-        self, prompts: list[TokenIds], options: SamplingOptions, document: Document | str | None
-    ) -> list[RequestOutput]:
-        """As one batch, but those that need the document's pin moved come after the others."""
-        name, pinned = "" if document is None else _id(document), self._prefix(document)
-        forms = [pinned and (self._store.form_for(name, prompt) or pinned) for prompt in prompts]
+    def _run(self, prompts: list[TokenIds], options: SamplingOptions) -> list[RequestOutput]:
+        call = object()
+        return self._engine.run([Request(prompt, options, call=call) for prompt in prompts])
+
+    def _run_on(self, name: str, prompts: list[TokenIds], options: SamplingOptions) -> list[RequestOutput]:
+        """As one batch, but those that need this document's pin moved come after the others."""
+        pinned = self._store.prefix(name)
+        forms = [self._store.form_for(name, prompt) or pinned for prompt in prompts]
         outputs: dict[int, RequestOutput] = {}
         for form in sorted(set(forms), key=lambda form: form is not pinned):
             if form:
                 self._engine.call(self._store.pin, name, form)
-            indices, call = [index for index, own in enumerate(forms) if own is form], object()
-            requests = [Request(prompts[index], options, call=call) for index in indices]
-            outputs.update(zip(indices, self._engine.run(requests), strict=True))
+            indices = [index for index, own in enumerate(forms) if own is form]
+            batch = self._run([prompts[index] for index in indices], options)
+            outputs.update(zip(indices, batch, strict=True))
         return [outputs[index] for index in range(len(prompts))]
 
     def _complete(
@@ -216,7 +218,10 @@ class LLM:
             for index, item in enumerate(items):
                 with naming_item(index, len(items)):
                     prompts.append(tokenize(item))
-            outputs = self._run(prompts, options, document)
+            if document is None:
+                outputs = self._run(prompts, options)
+            else:
+                outputs = self._run_on(_id(document), prompts, options)
             completions = [vars(output.completion()) for output in outputs]
             return completions if is_list else completions[0]
 
