@@ -45,7 +45,7 @@ class Parts:
         }
 
     def long_prompt(self):
-        from benchmarks.peer import Transformers
+        from benchmarks.sides import Transformers
 
         with LLM(**self.model(), kv_cache_memory="18GiB") as llm:
             say(f"{describe(self.device)}, torch {torch.__version__}")
