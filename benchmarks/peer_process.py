@@ -1,6 +1,6 @@
 """Another engine, in a process and a Python of its own. It answers each line of JSON with one.
 
-    python peer_process.py ENGINE MODEL_FOLDER THREADS MAX_LENGTH
+python peer_process.py ENGINE MODEL_FOLDER THREADS MAX_LENGTH
 """
 
 import json

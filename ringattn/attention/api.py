@@ -12,7 +12,7 @@ from ringattn.attention.ring import Ring, fetch_from
 from ringattn.distributed.transport import Transport
 from ringattn.errors import InputError
 from ringattn.ops.encoding import Encoding
-from ringattn.ops.pointwise import Pointwise, pointwise_for
+from ringattn.ops.pointwise import pointwise_for
 
 _PARCEL = 32768
 
@@ -68,13 +68,11 @@ def ring_attention(
     # The batch joins the heads: [tokens, batch * heads, dim].
     kv = torch.stack((k.transpose(0, 1), v.transpose(0, 1)), 1).flatten(2, 3) if fits else q.flatten()
     layout = _agreed_layout(kv, fits, transport)
-    queries = q.transpose(0, 1).flatten(1, 2).contiguous()
+    queries = q.detach().transpose(0, 1).flatten(1, 2).contiguous()
 
     plan = plan_whole(layout, transport.rank, _PARCEL, causal, window)
     kernel = choose_kernel(backend, q.device, q.dtype, q.shape[2], k.shape[2], q.shape[3])
-    # The CPU's merge is plain torch, so there is no reason to load numba.
-    pointwise = pointwise_for(q.device, q.dtype) if q.is_cuda else Pointwise()
-    ring = Ring(transport, kernel, pointwise, Encoding(q.dtype))
+    ring = Ring(transport, kernel, pointwise_for(q.device, q.dtype), Encoding(q.dtype))
     out = ring.attend(queries, plan, fetch_from(kv), scale or q.shape[3] ** -0.5)
     return out.unflatten(1, (q.shape[0], q.shape[2])).transpose(0, 1)
 

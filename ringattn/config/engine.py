@@ -7,7 +7,7 @@ from ringattn.errors import InputError
 
 SPARSE_THRESHOLD = 0.02
 DTYPES = ("bfloat16", "float16", "float32")
-BACKENDS = ("flash3", "flash4", "cudnn", "flash2", "torch-flash", "efficient", "onednn", "torch-cpu")
+BACKENDS = ("flash3", "flash4", "cudnn", "flash2", "torch-flash", "efficient", "numba", "torch-cpu")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +64,9 @@ class EngineOptions(Options):
     )
     enable_prefix_caching: bool = option(True, "Reuse the KV of earlier prompts that began the same way.")
     max_num_seqs: int = option(32, "Most sequences that run at once.", least=1)
+    num_speculative_tokens: int = option(
+        7, "Most tokens that a step guesses from the prompt and checks. 0 is off.", least=0, most=31
+    )
     distributed_timeout_seconds: float = option(
         600.0, "How long a rank waits for another within a step before the ring ends.", above=0, most=1e8
     )

@@ -12,7 +12,6 @@ from ringattn import InputError
 from ringattn.attention.backends import choice, cpu, cuda
 from ringattn.attention.backends.contract import reference
 from ringattn.ops import pointwise
-from ringattn.ops.dtypes import has_onednn
 from tests.helpers import standins
 from tests.helpers.engines import logprobs, open_engine
 from tests.helpers.tiny import expected_scores, make_model, random_tokens
@@ -81,7 +80,6 @@ def test_a_kernel_for_another_device_is_refused():
         choose("flash2", CPU, torch.bfloat16, 4, 2, 16)
 
 
-@pytest.mark.skipif(not has_onednn(torch.float32), reason="needs oneDNN")
 @settings(max_examples=60)
 @given(
     count=st.sampled_from([1, 3, 40, 129, 700, 2100]),
@@ -90,10 +88,10 @@ def test_a_kernel_for_another_device_is_refused():
     group=st.integers(1, 3),
     sharpness=st.sampled_from([0.0, 0.25, 3.0, 30.0]),
 )
-def test_tiled_cpu_kernel_is_exact_for_any_spread_of_scores(count, keys, causal, group, sharpness):
+def test_the_cpu_kernel_is_exact_for_any_spread_of_scores(count, keys, causal, group, sharpness):
     torch.manual_seed(count + keys)
     q, (k, v) = torch.randn(count, 2 * group, 16), torch.randn(2, count if causal else keys, 2, 16)
-    results = cpu.onednn().attend(q, k, v, causal, sharpness)
+    results = cpu.dense(q, k, v, causal, sharpness)
     torch.testing.assert_close(results, reference(q, k, v, causal, sharpness), atol=3e-4, rtol=1e-4)
 
 

@@ -9,11 +9,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from llvmlite.binding import get_host_cpu_features
 
 from ringattn import LLM
-from ringattn.attention.backends import paged, paged_numba
+from ringattn.attention.backends import cpu, paged
 from tests.helpers.engines import open_engine
-from tests.helpers.pages import kernel_error
+from tests.helpers.pages import kernel_error, numba_kernel
 from tests.helpers.processes import ENVIRONMENT, ROOT
 from tests.helpers.tiny import SMALL_STEPS, expected_greedy, make_model, random_tokens
 
@@ -29,9 +30,7 @@ KINDS = [
 SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448}  # bytes a block may have, by compute capability
 
 
-@pytest.mark.parametrize(
-    "make_kernel", [paged_numba.kernel, lambda *_: paged.plain()], ids=["numba", "torch"]
-)
+@pytest.mark.parametrize("make_kernel", [numba_kernel, lambda *_: paged.plain()], ids=["numba", "torch"])
 @settings(max_examples=60)
 @given(
     seed=st.integers(0, 999),
@@ -42,26 +41,38 @@ SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448}  # bytes a block may hav
 )
 def test_cpu_kernels_equal_attention(make_kernel, seed, page_size, group, kind, window):
     dim, dtype, quantized = kind
-    tolerance = 5e-2 if quantized and dtype != torch.float32 else 1e-4  # there, the expectation is rounded
+    tolerance = 5e-2 if dtype == torch.bfloat16 else 1e-4  # a CPU that multiplies bf16 rounds the weights
     assert kernel_error(make_kernel, seed, page_size, group, dim, dtype, quantized, window) < tolerance
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
-@pytest.mark.parametrize("lanes", [8, 16])
-def test_the_numba_kernel_is_right_at_either_vector_width_without_vector_instructions(lanes):
+@pytest.mark.parametrize(
+    ("name", "features"),
+    [
+        ("generic", ""),
+        ("haswell", "+avx2,+fma,+f16c"),
+        ("cooperlake", "+avx2,+fma,+f16c,+avx512f,+avx512dq,+avx512bw,+avx512vl,+avx512bf16"),
+    ],
+)
+def test_the_numba_kernel_is_right_on_older_cpus(name, features):
+    host = set(get_host_cpu_features().flatten().split(","))
+    if platform.machine() != "x86_64" or not host >= set(features.split(",")) - {""}:
+        pytest.skip("this CPU cannot run that one's code")
+    if ("+avx512f" in host, "+amx-bf16" in host) == ("+avx512f" in features, False) and features:
+        pytest.skip("the other tests run this code")
     code = (
-        "import torch; from tests.helpers.pages import kernel_error; "
-        "from ringattn.attention.backends.paged_numba import LANES, kernel; "
-        "print(LANES, kernel_error(kernel, 0, 5, 3, 48, torch.bfloat16, window=99))"
+        "import torch; from tests.helpers.pages import kernel_error, numba_kernel; "
+        "print(kernel_error(numba_kernel, 0, 5, 3, 48, torch.bfloat16, window=99))"
     )
-    cpu = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "+avx512f,-avx512f" if lanes == 16 else ""}
-    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=ENVIRONMENT | cpu, capture_output=True)
+    older = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=ROOT, env=ENVIRONMENT | older, capture_output=True
+    )
     assert done.returncode == 0, done.stderr
-    assert [float(number) for number in done.stdout.split()] == pytest.approx([lanes, 0], abs=1e-4)
+    assert float(done.stdout) < (2e-2 if "bf16" in features else 1e-4)
 
 
 def test_an_odd_head_size_runs_on_the_reference(tmp_path, caplog):
-    folder, tokens = make_model(tmp_path, head_dim=12), random_tokens(30)
+    folder, tokens = make_model(tmp_path, head_dim=6), random_tokens(30)
     with LLM(folder, **SMALL_STEPS) as llm:
         assert llm.generate(tokens, max_tokens=5).token_ids == expected_greedy(folder, tokens, 5)
     assert "plain torch" in caplog.text
@@ -70,10 +81,8 @@ def test_an_odd_head_size_runs_on_the_reference(tmp_path, caplog):
 def test_a_wrong_kernel_is_passed_over(llama, monkeypatch, caplog):
     with open_engine(llama) as engine:
         assert engine.core.executor.runner.kernels.paged.name == "numba"
-    attend = paged_numba.attend
-    monkeypatch.setattr(
-        paged_numba, "attend", lambda q, pool, work, _, scale: attend(q, pool, work, None, scale)
-    )
+    attend = cpu.paged
+    monkeypatch.setattr(cpu, "paged", lambda q, pool, work, _, scale: attend(q, pool, work, None, scale))
     with open_engine(llama) as engine:
         assert engine.core.executor.runner.kernels.paged.name == "torch"
     assert "against the reference" in caplog.text

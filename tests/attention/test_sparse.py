@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from ringattn import LLM, InputError
 from ringattn.attention import sparse
-from ringattn.attention.backends import choice, flex, sparse_cpu
+from ringattn.attention.backends import choice, cpu, flex
 from ringattn.attention.backends.contract import OWN_BLOCK, Blocks, reference
 from ringattn.attention.chunking import Chunking
 from tests.helpers.checks import FAMILIES, mean_error
@@ -119,10 +119,10 @@ def test_the_same_whole_blocks_are_sparse_on_any_ring(ranks, chunk, threshold, l
 )
 def test_chosen_blocks_and_outliers_count_each_key_once(size, group, sharpness, gradual, threshold):
     torch.manual_seed(size + group)
-    own, kv = torch.tensor([14, 15, 21]), torch.randn(22 * size, 2, 2, 8)
-    q, summaries = torch.randn(3 * size, 2 * group, 8), sparse.summarize(kv, size)
+    own, kv = torch.tensor([14, 15, 21]), torch.randn(22 * size, 2, 2, 16)
+    q, summaries = torch.randn(3 * size, 2 * group, 16), sparse.summarize(kv, size)
     blocks = sparse.choose(q, own, summaries[:, 0, 0], threshold, sharpness, gradual)
-    selection = sparse.Selection(blocks, own, summaries[:, 1:].flatten(0, 1), sparse_cpu.attend)
+    selection = sparse.Selection(blocks, own, summaries[:, 1:].flatten(0, 1), cpu.sparse)
     parts = selection.attend(q, kv, [range(len(kv))], sharpness), selection.attend_outliers(q, sharpness)
     weights = torch.stack([lse for _, lse in parts]).softmax(0)[..., None]
 
@@ -166,15 +166,13 @@ def as_the_cuda_kernel(q, k, v, block_mask, **options):
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("gradual", [False, True])
 def test_both_kernels_match_the_reference(gradual):
-    choice.prove_sparse(sparse_cpu.attend, CPU, torch.bfloat16, 6, 2, 16, 16, gradual)
+    choice.prove_sparse(cpu.sparse, CPU, torch.bfloat16, 6, 2, 16, 16, gradual)
     choice.prove_sparse(flex.load(as_the_cuda_kernel), CPU, torch.float32, 6, 2, 16, 16, gradual)
 
 
 def test_a_skipped_block_is_never_read():
-    q, kv = torch.randn(4, 2, 8), torch.randn(12, 2, 1, 8)
+    q, kv = torch.randn(4, 2, 16), torch.randn(12, 2, 1, 16)
     blocks = Blocks(torch.tensor([[[0, 4, OWN_BLOCK]]]), 4, False)
     expected = reference(q, kv[:, 0], kv[:, 1], False, 0.3, blocks)
     kv[4:8, 1] = torch.nan
-    torch.testing.assert_close(
-        sparse_cpu.attend(q, kv[:, 0], kv[:, 1], 0.3, blocks), expected, atol=1e-4, rtol=1e-4
-    )
+    torch.testing.assert_close(cpu.sparse(q, kv[:, 0], kv[:, 1], 0.3, blocks), expected, atol=1e-4, rtol=1e-4)

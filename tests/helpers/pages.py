@@ -41,6 +41,12 @@ def random_batch(random, page_size, sequences, most_tokens, longest=300):
     return Batch(Readers(positions, shared, page_size), Entries(readers, blocks, pages), tables)
 
 
+def numba_kernel(heads, kv_heads, dim, dtype):
+    from ringattn.attention.backends import cpu  # here, since a GPU's host need not have numba
+
+    return cpu.paged_kernel(heads, kv_heads)
+
+
 def kernel_error(make_kernel, seed, page_size, group, dim, dtype, quantized=False, window=None, device="cpu"):
     """The largest difference from torch's attention. Unwritten slots hold NaN, and the lists are padded."""
     batch, kv_heads = random_batch(Random(seed), page_size, 4, 9), 2

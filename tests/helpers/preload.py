@@ -5,7 +5,7 @@ import pytest  # noqa: F401
 import torch
 from transformers import AutoConfig, AutoTokenizer  # noqa: F401
 
-import ringattn.attention.backends.paged_numba
+import ringattn.attention.backends.cpu
 import ringattn.llm  # noqa: F401
 from ringattn.ops.pointwise_numba import add_norm
 

@@ -6,12 +6,18 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ringattn.attention.backends import cpu, cuda, sparse_cpu
+from ringattn.attention.backends import cuda, torch_cpu
 from ringattn.attention.backends.contract import OWN_BLOCK, Blocks, Kernel, SparseAttend, reference, tolerance
 from ringattn.errors import InputError
-from ringattn.ops.dtypes import has_onednn
 
 log = logging.getLogger(__name__)
+
+
+def _numba() -> Kernel:
+    from ringattn.attention.backends import cpu  # here, since a GPU's host need not have numba
+
+    return Kernel("numba", cpu.dense)
+
 
 LOADERS = {
     "flash3": cuda.flash3,
@@ -20,15 +26,15 @@ LOADERS = {
     "flash2": cuda.flash2,
     "torch-flash": cuda.torch_flash,
     "efficient": cuda.efficient,
-    "onednn": cpu.onednn,
-    "torch-cpu": cpu.torch_cpu,
+    "numba": _numba,
+    "torch-cpu": torch_cpu.kernel,
 }
 
 
 def candidates(device: torch.device, dtype: torch.dtype) -> list[str]:
     """Kernels for this device and type, fastest first."""
     if device.type == "cpu":
-        return ["onednn", "torch-cpu"] if has_onednn(dtype) else ["torch-cpu"]
+        return ["torch-cpu"] if dtype == torch.float64 else ["numba", "torch-cpu"]
     if dtype == torch.float32:
         return ["efficient"]
     return ["flash3", "flash4", "cudnn", "flash2", "torch-flash", "efficient"]
@@ -79,7 +85,7 @@ def choose_sparse_kernel(
     device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int, size: int
 ) -> SparseAttend:
     if device.type == "cpu":
-        return sparse_cpu.attend
+        return _sparse_on_cpu(dtype, heads, kv_heads, dim, size)
     if size not in (16, 32, 64, 128, 256):
         raise InputError(f"On CUDA, sparse needs a block_size of 16, 32, 64, 128 or 256, not {size}.")
     try:
@@ -90,6 +96,17 @@ def choose_sparse_kernel(
     except Exception as error:  # the compiler has many ways to fail
         raise InputError(f"sparse needs compiled FlexAttention, which failed its check: {error}") from None
     return attend
+
+
+def _sparse_on_cpu(dtype: torch.dtype, heads: int, kv_heads: int, dim: int, size: int) -> SparseAttend:
+    try:
+        from ringattn.attention.backends import cpu
+
+        prove_sparse(cpu.sparse, torch.device("cpu"), dtype, heads, kv_heads, dim, min(size, 16))
+    except Exception as error:  # a compiler has many ways to fail
+        log.warning("Sparse prefill attends in plain torch, which is slow. numba's kernel failed: %s", error)
+        return lambda q, k, v, scale, blocks: reference(q, k, v, False, scale, blocks)
+    return cpu.sparse
 
 
 def prove_sparse(

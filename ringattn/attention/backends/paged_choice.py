@@ -34,9 +34,9 @@ def _load(device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, d
 
         cores = torch.cuda.get_device_properties(device).multi_processor_count
         return paged_triton.kernel(heads, kv_heads, dim, dtype, cores)
-    from ringattn.attention.backends import paged_numba
+    from ringattn.attention.backends import cpu
 
-    return paged_numba.kernel(heads, kv_heads, dim, dtype)
+    return cpu.paged_kernel(heads, kv_heads)
 
 
 def prove(kernel: PagedKernel, like: Tensor, encoding: Encoding, heads: int, dim: int) -> None:

@@ -1,23 +1,25 @@
 """Vectors of fp32 for numba, as wide as the CPU's registers. LLVM maps them to any instruction set.
 
-numba's cache watches only a kernel's own file, so touch that file after a change here.
+numba has no 16-bit floats, so an array of uint16 stands for bf16, and one of int16 for fp16.
+Arrays are flat, and nothing checks their bounds.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils, config
 from numba.extending import intrinsic, models, register_model
 
-_FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
-LANES = 16 if "+avx512f" in _FEATURES else 8
-LOADS_FLOAT16 = "+f16c" in _FEATURES or "x86" not in binding.get_process_triple()
+FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES = 16 if "+avx512f" in FEATURES else 8
+LOADS_FLOAT16 = "+f16c" in FEATURES or "x86" not in binding.get_process_triple()
 
-_INT = ir.IntType(32)
-_FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
-_Typed = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: its signature, and what emits its code
+INT = ir.IntType(32)
+FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT, LANES)
+Typed = tuple[Any, Callable[..., Any]]  # what an intrinsic returns: its signature, and what emits its code
 
 
 class Vector(types.Type):
@@ -26,27 +28,27 @@ class Vector(types.Type):
 
 
 vector = Vector()
+register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
 
 
-@register_model(Vector)
-class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _FLOATS)
-
-
-def _address(context: Any, builder: Any, signature: Any, arguments: Any, pointee: Any) -> Any:
-    """Of `array[index]`, the first two arguments. Nothing checks the bounds."""
-    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-    return builder.bitcast(builder.gep(data, [arguments[1]]), pointee.as_pointer())
-
-
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def _shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(a, b, ir.Constant(_INTS, lanes))
+def address(builder: Any, array: Any, index: Any, pointee: Any) -> Any:
+    """Of `array[index]`."""
+    data = builder.extract_value(array, 4)  # after its owners, its length and its item size
+    return builder.bitcast(builder.gep(data, [index]), pointee.as_pointer())
+
+
+def broadcast(builder: Any, number: Any) -> Any:
+    first = builder.insert_element(ir.VectorType(number.type, LANES)(None), number, INT(0))
+    return builder.shuffle_vector(first, first, INTS(0))
+
+
+def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:
@@ -54,150 +56,125 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
 
 
 def _lanewise(emit: Callable[..., Any]) -> Any:
-    @intrinsic
-    def operation(_: Any, a: Any, b: Any) -> _Typed:
-        return vector(vector, vector), lambda context, builder, signature, pair: emit(builder, *pair)
+    return intrinsic(lambda _, a, b: (vector(vector, vector), lambda _, builder, __, ab: emit(builder, *ab)))
 
-    return operation
+
+def emitter(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """From a function of LLVM's builder and of an intrinsic's arguments."""
+    return lambda context, builder, signature, arguments: emit(builder, *arguments)
 
 
 add = _lanewise(ir.IRBuilder.fadd)
-subtract = _lanewise(ir.IRBuilder.fsub)
 multiply = _lanewise(ir.IRBuilder.fmul)
-maximum = _lanewise(_larger)  # gives the second if either is NaN
+maximum = _lanewise(_larger)
 
 
 @intrinsic
-def multiply_add(_: Any, a: Any, b: Any, c: Any) -> _Typed:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *arguments)
-
-    return vector(vector, vector, vector), emit
+def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Typed:
+    return vector(vector, vector, vector), emitter(emit_multiply_add)
 
 
 @intrinsic
-def full(_: Any, value: Any) -> _Typed:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        first = builder.insert_element(ir.Constant(_FLOATS, None), arguments[0], _INT(0))
-        return _shuffle(builder, first, first, [0] * LANES)
-
-    return vector(types.float32), emit
+def full(_: Any, number: Any) -> Typed:
+    return vector(types.float32), emitter(broadcast)
 
 
 @intrinsic
-def load(_: Any, array: Any, index: Any) -> _Typed:
-    """Widens as it loads. numba has no 16-bit floats, so uint16 stands for bf16, and int16 for fp16."""
+def largest(_: Any, x: Any) -> Typed:
+    name = f"llvm.vector.reduce.fmax.v{LANES}f32"
+    return types.float32(vector), emitter(lambda builder, x: call(builder, name, ir.FloatType(), x))
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        element = ir.HalfType() if array.dtype == types.int16 else context.get_data_type(array.dtype)
-        stored = builder.load(
-            _address(context, builder, signature, arguments, ir.VectorType(element, LANES)), align=1
+
+@intrinsic
+def any_above(_: Any, x: Any, limit: Any) -> Typed:
+    def emit(builder: Any, x: Any, limit: Any) -> Any:
+        above = builder.fcmp_ordered(">", x, broadcast(builder, limit))
+        return call(builder, f"llvm.vector.reduce.or.v{LANES}i1", ir.IntType(1), above)
+
+    return types.boolean(vector, types.float32), emitter(emit)
+
+
+@intrinsic
+def hide(_: Any, x: Any, positions: Any, index: Any, newest: Any, window: Any) -> Typed:
+    """-inf in the lanes whose position lies outside the `window` that ends at `newest`."""
+
+    def emit(builder: Any, x: Any, positions: Any, index: Any, newest: Any, window: Any) -> Any:
+        own = builder.load(address(builder, positions, index, INTS), align=1)
+        distance = builder.sub(broadcast(builder, newest), own)
+        inside = builder.icmp_unsigned("<", distance, broadcast(builder, window))
+        return builder.select(inside, x, FLOATS(-np.inf))
+
+    return vector(vector, positions, types.intp, types.int32, types.int32), emitter(emit)
+
+
+def emit_load(builder: Any, array: Any, dtype: Any, index: Any) -> Any:
+    """Widens as it loads."""
+    element = {types.float32: ir.FloatType(), types.int16: ir.HalfType()}.get(
+        dtype, ir.IntType(dtype.bitwidth)
+    )
+    stored = builder.load(address(builder, array, index, ir.VectorType(element, LANES)), align=1)
+    if dtype == types.uint16:
+        return builder.bitcast(builder.shl(builder.zext(stored, INTS), INTS(16)), FLOATS)
+    if dtype == types.int16:
+        return builder.fpext(stored, FLOATS)
+    return builder.sitofp(stored, FLOATS) if dtype == types.int8 else stored
+
+
+def emit_round(builder: Any, x: Any) -> Any:
+    """To bf16, on a CPU that multiplies it."""
+    return call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(ir.IntType(16), LANES), x)
+
+
+@intrinsic
+def load(_: Any, array: Any, index: Any) -> Typed:
+    return vector(array, types.intp), emitter(
+        lambda builder, data, at: emit_load(builder, data, array.dtype, at)
+    )
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, x: Any) -> Typed:
+    def emit(builder: Any, data: Any, index: Any, x: Any) -> None:
+        x = emit_round(builder, x) if array.dtype == types.uint16 else x
+        builder.store(x, address(builder, data, index, x.type), align=1)
+
+    return types.void(array, types.intp, vector), emitter(emit)
+
+
+@intrinsic
+def take_next(_: Any, counter: Any) -> Typed:
+    """`counter[0]`, which it raises by one. No two threads get the same number."""
+    return types.int32(counter), emitter(
+        lambda builder, data: builder.atomic_rmw(
+            "add", address(builder, data, INT(0), INT), INT(1), "monotonic"
         )
-        if array.dtype == types.uint16:
-            high_halves = builder.shl(builder.zext(stored, _INTS), ir.Constant(_INTS, [16] * LANES))
-            return builder.bitcast(high_halves, _FLOATS)
-        if array.dtype == types.int16:
-            return builder.fpext(stored, _FLOATS)
-        return builder.sitofp(stored, _FLOATS) if array.dtype == types.int8 else stored
-
-    return vector(array, types.intp), emit
+    )
 
 
 @intrinsic
-def load_float(_: Any, array: Any, index: Any) -> _Typed:
-    """The one fp32 number whose bytes begin there, whatever the array's type."""
+def exp2(_: Any, x: Any, like: Any) -> Typed:
+    """2 ** x, more exactly than an element of the array `like` holds it. NaN stays NaN."""
+    fit = np.polynomial.Chebyshev.interpolate(np.exp2, 3 if like.dtype == types.uint16 else 6, (0, 1))
+    terms = [FLOATS(float(term)) for term in fit.convert(kind=np.polynomial.Polynomial).coef]
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, signature, arguments, ir.FloatType()), align=1)
+    def series(builder: Any, fraction: Any) -> Any:
+        total = terms[-1]
+        for term in terms[-2::-1]:
+            total = emit_multiply_add(builder, total, fraction, term)
+        return total
 
-    return types.float32(array, types.intp), emit
+    def emit_avx512(builder: Any, x: Any, _: Any) -> Any:
+        rounding_down, plainly = INT(9), (x, ir.IntType(16)(-1), INT(4))
+        fraction = call(builder, "llvm.x86.avx512.mask.reduce.ps.512", FLOATS, x, rounding_down, *plainly)
+        return call(
+            builder, "llvm.x86.avx512.mask.scalef.ps.512", FLOATS, series(builder, fraction), x, *plainly
+        )
 
+    def emit(builder: Any, x: Any, _: Any) -> Any:
+        x = _larger(builder, FLOATS(-127.0), x)  # whose power has the bits of 0, as 128's has those of inf
+        x = builder.select(builder.fcmp_ordered("<", FLOATS(128.0), x), FLOATS(128.0), x)
+        whole = call(builder, f"llvm.floor.v{LANES}f32", FLOATS, x)
+        power = builder.shl(builder.add(builder.fptosi(whole, INTS), INTS(127)), INTS(23))
+        return builder.fmul(series(builder, builder.fsub(x, whole)), builder.bitcast(power, FLOATS))
 
-@intrinsic
-def store(_: Any, array: Any, index: Any, value: Any) -> _Typed:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.store(arguments[2], _address(context, builder, signature, arguments, _FLOATS), align=1)
-
-    return types.void(array, types.intp, vector), emit
-
-
-@intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> _Typed:
-    """Asks for a cache line ahead of its use. Any address is harmless."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = _address(context, builder, signature, arguments, ir.IntType(8))
-        for_reading, nearest_cache, data = _INT(0), _INT(3), _INT(1)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, nearest_cache, data)
-
-    return types.void(array, types.intp), emit
-
-
-@intrinsic
-def exp2(_: Any, x: Any) -> _Typed:
-    """2 ** x for x <= 0, within 2e-7 of its value. From -127 down it is 0, and NaN stays NaN."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def constant(value: float) -> Any:
-            return ir.Constant(_FLOATS, [value] * LANES)
-
-        x = _larger(builder, constant(-127), arguments[0])
-        # Adding this rounds to a whole number, and leaves it in the low bits with the exponent's bias.
-        rounder = constant(1.5 * 2**23 + 127)
-        rounded = builder.fadd(x, rounder)
-        fraction = builder.fsub(x, builder.fsub(rounded, rounder))
-        power = builder.shl(builder.bitcast(rounded, _INTS), ir.Constant(_INTS, [23] * LANES))
-        series = constant(1.5403530e-4)
-        for term in (1.3333558e-3, 9.6181291e-3, 5.5504109e-2, 0.24022651, 0.69314718, 1.0):
-            series = _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, series, fraction, constant(term))
-        return builder.fmul(series, builder.bitcast(power, _FLOATS))
-
-    return vector(vector), emit
-
-
-# The rest treats a vector as groups of four lanes. Lane n of each group belongs to the n-th of four rows.
-
-
-@intrinsic
-def store_sums(_: Any, array: Any, index: Any, first: Any, second: Any) -> _Typed:
-    """Stores eight numbers: the sums of each of the four vectors in `first`, and then in `second`."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def add_lanes(a: Any, b: Any, left: list[int], right: list[int]) -> Any:
-            groups = range(0, LANES, 4)
-            sides = ([group + lane for group in groups for lane in lanes] for lanes in (left, right))
-            return builder.fadd(*(_shuffle(builder, a, b, side) for side in sides))
-
-        def by_row(four: Any) -> Any:
-            a, b, c, d = cgutils.unpack_tuple(builder, four)
-            lower, upper = [0, LANES, 1, LANES + 1], [2, LANES + 2, 3, LANES + 3]
-            ab, cd = add_lanes(a, b, lower, upper), add_lanes(c, d, lower, upper)
-            return add_lanes(ab, cd, [0, 1, LANES, LANES + 1], [2, 3, LANES + 2, LANES + 3])
-
-        first, second = by_row(arguments[2]), by_row(arguments[3])
-        eight = ir.VectorType(_INT, 8)
-        groups = [
-            builder.shuffle_vector(
-                first, second, eight([*range(at, at + 4), *range(LANES + at, LANES + at + 4)])
-            )
-            for at in range(0, LANES, 4)
-        ]
-        sums = groups[0]
-        for group in groups[1:]:
-            sums = builder.fadd(sums, group)
-        builder.store(sums, _address(context, builder, signature, arguments, sums.type), align=1)
-
-    return types.void(array, types.intp, first, second), emit
-
-
-@intrinsic
-def row_maxima(_: Any, x: Any) -> _Typed:
-    """In every lane, the largest value of that lane's row."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        x = arguments[0]
-        for distance in (4, 8)[: LANES // 8]:
-            x = _larger(builder, x, _shuffle(builder, x, x, [lane ^ distance for lane in range(LANES)]))
-        return x
-
-    return vector(vector), emit
+    return vector(vector, like), emitter(emit_avx512 if LANES == 16 else emit)

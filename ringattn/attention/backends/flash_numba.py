@@ -1,0 +1,281 @@
+"""The CPU's one attention kernel, in numba. It serves prefill, decode and sparse prefill.
+
+A task is one item of a work list and one KV head. It packs its keys and values a tile at a time, and takes
+each *row*, one head of one query, through the tile: scores, weights in base 2, and weighted values.
+numba's cache watches this file alone, so touch it after a change to `vectors` or `products`.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit, prange
+from numpy.typing import NDArray
+
+from ringattn.attention.backends import products, vectors
+from ringattn.attention.backends.contract import NO_KEYS
+from ringattn.attention.backends.products import AMX_ROWS, COLUMNS, HAS_AMX, TILE, VECTOR_ROWS
+from ringattn.attention.backends.vectors import LANES, Vector, full, load, store
+
+NEVER = 2**30  # the position of a key that no query sees
+_PADDING = 2 * TILE
+_CACHE_LINE = 64  # bytes
+_MOST_WEIGHT = 2.0**16
+
+_inner = njit(
+    _nrt=False, error_model="numpy", forceinline=True
+)  # it allocates nothing, so counts no references
+
+
+class Problem(NamedTuple):
+    """Arrays of numbers are flat, and strides count elements. An entry is one page that an item reads."""
+
+    q: NDArray
+    k: NDArray
+    v: NDArray
+    operand: NDArray  # empty, and of the type in which to multiply
+    items: NDArray  # [items, ITEM_FIELDS]
+    positions: NDArray  # of each query
+    pages: NDArray  # of each entry
+    # [1 or kv_heads, entries]: an entry's keys count up from the first position, and stay at the last.
+    first_positions: NDArray
+    last_positions: NDArray
+    heads: int
+    kv_heads: int
+    dim: int
+    page_size: int
+    query_stride: int
+    query_head_stride: int
+    page_stride: int
+    key_stride: int
+    key_head_stride: int
+    window: int
+    scale: float
+
+
+class _Tile(NamedTuple):
+    """A thread's working memory. `width` is the head size, padded with zeros for the products."""
+
+    width: int
+    keys: NDArray  # [width, TILE], packed
+    values: NDArray  # [TILE, width], packed
+    scores: NDArray  # [AMX_ROWS, TILE]
+    weights: NDArray
+
+
+class _Rows(NamedTuple):
+    """A task's rows. A weight is 2 ** (score - shift), where the shift is a score that the row has met."""
+
+    positions: NDArray
+    queries: NDArray  # [rows, width]
+    outputs: NDArray  # [rows, width]: the weighted values so far
+    sums: NDArray  # [rows, LANES]: of the weights
+    shifts: NDArray
+
+
+@njit(parallel=True, nogil=True, cache=True)
+def attend(fields: tuple, results: NDArray, threads: int) -> None:
+    """For a `Problem`'s fields, fills `results` [partials, heads, dim + 1]: outputs, then log-sum-exp."""
+    started = np.zeros(1, np.int32)
+    for _ in prange(threads):
+        _work(fields, started, results)
+
+
+@njit(error_model="numpy")
+def _work(fields: tuple, started: NDArray, results: NDArray) -> None:
+    """One thread's share: whichever task is next, until none is left."""
+    problem = Problem(*fields)
+    width, operand = -(-problem.dim // COLUMNS) * COLUMNS, problem.operand.dtype
+    tile = _Tile(
+        width,
+        _zeros(width * TILE, operand),
+        _zeros(TILE * width, operand),
+        _zeros(AMX_ROWS * TILE, results.dtype),
+        _zeros(AMX_ROWS * TILE, operand),
+    )
+    products.prepare_products(problem.operand)
+    task = vectors.take_next(started)
+    while task < len(problem.items) * problem.kv_heads:
+        item, kv_head = problem.items[task // problem.kv_heads], task % problem.kv_heads
+        rows = _start_rows(problem, item[0], item[1], kv_head, width)
+        newest = -NEVER
+        for position in rows.positions:
+            newest = max(newest, position)
+        count, offsets, positions = _list_keys(problem, item[2], item[3], kv_head, newest)
+        for first in range(0, count, TILE):
+            _pack(problem, offsets[first:], min(TILE, count - first), tile)
+            _attend_tile(problem, rows, tile, positions[first : first + TILE], offsets[first + TILE :])
+        _finish_rows(problem, rows, kv_head, width, results[item[4] :])
+        task = vectors.take_next(started)
+
+
+@njit
+def _zeros(count: int, dtype: np.dtype) -> NDArray:
+    """A vector that straddles two cache lines takes twice as long to load."""
+    array = np.zeros(count + _CACHE_LINE, dtype)
+    return array[-np.int64(array.ctypes.data) % _CACHE_LINE // array.itemsize :]
+
+
+@njit(error_model="numpy")
+def _start_rows(problem: Problem, first_query: int, queries: int, kv_head: int, width: int) -> _Rows:
+    group, at_once = problem.heads // problem.kv_heads, 4 * LANES // problem.operand.itemsize
+    count, fp32 = queries * group, np.dtype(np.float32)
+    padded = -(-count // AMX_ROWS) * AMX_ROWS
+    rows = _Rows(
+        np.empty(count, np.int32),
+        _zeros(padded * width, problem.operand.dtype),
+        _zeros(padded * width, fp32),
+        _zeros(count * LANES, fp32),
+        np.empty(count, fp32),
+    )
+    for row in range(count):
+        query, head = first_query + row // group, kv_head * group + row % group
+        rows.positions[row], rows.shifts[row] = problem.positions[query], NO_KEYS
+        offset = query * problem.query_stride + head * problem.query_head_stride
+        for step in range(0, problem.dim, at_once):
+            channel = min(step, problem.dim - at_once)
+            products.copy_words(rows.queries, row * width + channel, problem.q, offset, channel)
+    return rows
+
+
+@njit
+def _list_keys(
+    problem: Problem, first_entry: int, entries: int, kv_head: int, newest: int
+) -> tuple[int, NDArray, NDArray]:
+    """How many keys, and their offsets and positions, padded. Slots after `newest` may be unwritten."""
+    table, size, count = min(kv_head, len(problem.first_positions) - 1), problem.page_size, 0
+    offsets, positions = (
+        np.empty(entries * size + _PADDING, np.int64),
+        np.empty(entries * size + _PADDING, np.int32),
+    )
+    for entry in range(first_entry, first_entry + entries):
+        first, last = problem.first_positions[table, entry], problem.last_positions[table, entry]
+        page = problem.pages[entry] * problem.page_stride + kv_head * problem.key_head_stride
+        written = size if last <= newest else min(size, max(0, newest + 1 - first))
+        for token in range(written):
+            offsets[np.uintp(count + token)] = page + token * problem.key_stride
+            positions[np.uintp(count + token)] = min(first + token, last)
+        count += written
+    offsets[count : count + _PADDING], positions[count : count + _PADDING] = offsets[0], NEVER
+    return count, offsets, positions
+
+
+@njit(_nrt=False, error_model="numpy")
+def _pack(problem: Problem, offsets: NDArray, count: int, tile: _Tile) -> None:
+    width, dim, in_word = tile.width, problem.dim, 4 // tile.keys.itemsize
+    for key in range(0, count, LANES):
+        for step in range(0, dim, LANES * in_word):
+            channel = min(step, dim - LANES * in_word)  # the last vector may overlap the one before
+            keys = (tile.keys, channel * TILE + key * in_word, TILE * in_word)
+            values = (tile.values, key * width + channel * in_word, width * in_word)
+            products.pack(keys, problem.k, offsets[key:], channel, dim, True)
+            products.pack(values, problem.v, offsets[key:], channel, dim, False)
+
+
+@njit(_nrt=False, error_model="numpy")
+def _attend_tile(problem: Problem, rows: _Rows, tile: _Tile, positions: NDArray, coming: NDArray) -> None:
+    width, window, in_word = tile.width, problem.window, 4 // tile.keys.itemsize
+    at_once, count = AMX_ROWS if HAS_AMX and in_word == 2 else VECTOR_ROWS, len(rows.positions)
+    scale, oldest, newest, used = full(problem.scale / math.log(2)), NEVER, -NEVER, 0
+    for key in range(TILE):
+        oldest, newest = min(oldest, positions[key]), max(newest, positions[key])
+        used += positions[key] != NEVER
+    depth = -(-used // (LANES * in_word)) * LANES  # words
+
+    for first in range(0, count, at_once):
+        # Each product of the first rows prefetches a share of the coming values, as `_pack` did the keys.
+        pace = 0 if first else COLUMNS * in_word // 2
+        for key in range(0, TILE, COLUMNS):
+            ahead = (problem.v, coming[key // 2], pace)
+            queries, keys = (rows.queries, first * width, width), (tile.keys, key * in_word, TILE * in_word)
+            products.product((tile.scores, key, TILE), queries, keys, width // in_word, False, ahead)
+        for row in range(first, min(first + at_once, count)):
+            position = rows.positions[row]
+            view = _View((row - first) * TILE, scale, position, window, positions)
+            sees_all = newest <= position < oldest + window
+            total = _weigh(tile, view, rows.shifts[row], sees_all)
+            if vectors.any_above(total, _MOST_WEIGHT):
+                _raise_shift(tile, view, rows, row)
+                total = _weigh(tile, view, rows.shifts[row], False)
+            store(rows.sums, row * LANES, vectors.add(load(rows.sums, row * LANES), total))
+        for channel in range(0, width, COLUMNS):
+            outputs = (rows.outputs, first * width + channel, width)
+            values = (tile.values, channel * in_word, width * in_word)
+            ahead = (problem.v, coming[TILE // 2] + channel * TILE // 2, pace)
+            products.product(outputs, (tile.weights, 0, TILE), values, depth, True, ahead)
+
+
+class _View(NamedTuple):
+    """How one row sees a tile."""
+
+    first: int  # its first score
+    scale: Vector
+    position: int
+    window: int
+    key_positions: NDArray
+
+
+@_inner
+def _exponents(tile: _Tile, view: _View, key: int, shift: float, sees_all: bool) -> Vector:
+    shifted = vectors.multiply_add(load(tile.scores, view.first + key), view.scale, full(-shift))
+    return shifted if sees_all else vectors.hide(shifted, view.key_positions, key, view.position, view.window)
+
+
+@_inner
+def _weigh(tile: _Tile, view: _View, shift: float, sees_all: bool) -> Vector:
+    """Stores a row's weights, and returns their sums. If those are too large, the shift has to rise."""
+    total = full(0.0)
+    for key in range(0, TILE, LANES):
+        weights = vectors.exp2(_exponents(tile, view, key, shift, sees_all), tile.weights)
+        store(tile.weights, view.first + key, weights)
+        total = vectors.add(total, weights)
+    return total
+
+
+@_inner
+def _raise_shift(tile: _Tile, view: _View, rows: _Rows, row: int) -> None:
+    """To the row's largest score in this tile. What it has added up so far shrinks to match."""
+    peak = full(NO_KEYS)
+    for key in range(0, TILE, LANES):
+        peak = vectors.maximum(_exponents(tile, view, key, np.float32(0), False), peak)
+    shift = vectors.largest(peak)
+    decay = vectors.exp2(full(rows.shifts[row] - shift), rows.sums)
+    rows.shifts[row] = shift
+    store(rows.sums, row * LANES, vectors.multiply(load(rows.sums, row * LANES), decay))
+    for index in range(row * tile.width, (row + 1) * tile.width, LANES):
+        store(rows.outputs, index, vectors.multiply(load(rows.outputs, index), decay))
+
+
+@njit(_nrt=False, error_model="numpy", fastmath={"reassoc"})
+def _finish_rows(problem: Problem, rows: _Rows, kv_head: int, width: int, results: NDArray) -> None:
+    group, dim = problem.heads // problem.kv_heads, problem.dim
+    for row in range(len(rows.positions)):
+        result, total = results[row // group, kv_head * group + row % group], np.float32(0)
+        for lane in range(LANES):
+            total += rows.sums[np.uintp(row * LANES + lane)]
+        share = full(1 / total if total else 0)
+        for step in range(0, dim, LANES):
+            channel = min(step, dim - LANES)
+            store(result, channel, vectors.multiply(load(rows.outputs, row * width + channel), share))
+        result[dim] = rows.shifts[row] * math.log(2) + math.log(total) if total else NO_KEYS
+
+
+@njit(nogil=True, cache=True, error_model="numpy")
+def merge(results: NDArray, partials: NDArray, spans: NDArray, merged: NDArray) -> None:
+    """Each query's partials into `merged` [queries, heads, dim + 1]."""
+    queries, heads, width = merged.shape
+    for query in range(queries):
+        own = partials[spans[2 * query] : spans[2 * query] + spans[2 * query + 1]]
+        for head in range(heads):
+            out, peak, total = merged[query, head], np.float32(NO_KEYS), np.float32(1e-30)
+            out[:] = 0
+            for partial in own:
+                peak = max(peak, results[partial, head, -1])
+            for partial in own:
+                weight = np.exp(results[partial, head, -1] - peak)
+                total += weight
+                for channel in range(width - 1):
+                    out[channel] += weight * results[partial, head, channel]
+            for channel in range(width - 1):
+                out[channel] /= total
+            out[-1] = peak + np.log(total)
