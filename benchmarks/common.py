@@ -37,9 +37,12 @@ LLAMA_8B = {
 
 
 def dummy_model(folder, **changes):
-    """Engine options for Llama-3.1-8B's shape with `changes`, and random weights."""
+    """Engine options for Llama-3.1-8B's shape with `changes`, and random weights.
+
+    Such a model repeats itself, which drafts would guess, so they are off.
+    """
     Path(folder, "config.json").write_text(json.dumps(LLAMA_8B | changes))
-    return {"model": str(folder), "load_format": "dummy"}
+    return {"model": str(folder), "load_format": "dummy", "num_speculative_tokens": 0}
 
 
 def yarn(length, trained=8192):

@@ -6,7 +6,7 @@ group is untouched and several engines can share a process.
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -15,6 +15,8 @@ from typing import Any
 import torch.distributed as dist
 
 from ringattn.errors import InputError, PeerError
+
+_SPIN_SECONDS = 0.003
 
 
 @dataclass(frozen=True)
@@ -96,17 +98,26 @@ def nccl_group(member: Membership, name: str, timeout: timedelta) -> Any:
     return dist.ProcessGroupNCCL(dist.PrefixStore(name, member.store), member.rank, member.size, options)
 
 
-def wait_for(work: Any, spin_seconds: float = 0) -> None:
-    """Waking from sleep takes longer than a small gloo collective, so such a wait spins first."""
-    deadline = time.perf_counter() + spin_seconds
-    while time.perf_counter() < deadline and not work.is_completed():
+def spin_until(done: Callable[[], object]) -> None:
+    """Or until a few milliseconds have passed. Waking from sleep takes longer than a small collective."""
+    deadline = time.perf_counter() + _SPIN_SECONDS
+    while not done() and time.perf_counter() < deadline:
         os.sched_yield()
+
+
+def wait_for(work: Any, spins: bool = False) -> None:
+    if spins:
+        spin_until(work.is_completed)
     try:
         work.wait()
     except RuntimeError as error:
-        if "imed out" in str(error):
-            raise PeerError(
-                "Another rank did not answer in time, so the ring cannot go on.",
-                "distributed_timeout_seconds sets that time.",
-            ) from error
-        raise PeerError("Another rank has ended, so the ring cannot go on.") from error
+        raise peer_error(timed_out="imed out" in str(error)) from error
+
+
+def peer_error(timed_out: bool) -> PeerError:
+    if timed_out:
+        return PeerError(
+            "Another rank did not answer in time, so the ring cannot go on.",
+            "distributed_timeout_seconds sets that time.",
+        )
+    return PeerError("Another rank has ended, so the ring cannot go on.")

@@ -15,6 +15,7 @@ class Advance(NamedTuple):
     sequence: Sequence
     table: PageTable
     positions: range
+    draft: tuple[int, ...] = ()  # guesses at the next tokens, which run too, within the same page
 
     @property
     def samples(self) -> bool:
@@ -34,7 +35,7 @@ def to_appends(advances: list[Advance], page_size: int) -> list[Append]:
 
 
 def _append(advance: Advance, pages: Pages, shared: int) -> Append:
-    sequence, table, new = advance
+    sequence, table, new, draft = advance
     known, unscored = table.demand.tokens, sequence.unscored
     is_prefill = new.start < table.demand.prefill.length
     tokens = known.between(new.start, new.stop).tolist() if is_prefill else sequence.generated[-1:]
@@ -42,11 +43,11 @@ def _append(advance: Advance, pages: Pages, shared: int) -> Append:
     scored = range(max(unscored.start, new.start + 1), min(unscored.stop, new.stop + 1))
     return Append(
         start=new.start,
-        tokens=tokens,
+        tokens=[*tokens, *draft],
         shared_pages=shared,
         own_pages=pages[shared:].tobytes(),
         rope_length=sequence.rope_length,
-        wants_logits=advance.samples,
+        sampled=1 + len(draft) if advance.samples else 0,
         targets=known.between(scored.start, scored.stop).tolist() if scored else [],
         first_scored=scored.start - 1 - new.start,
         top=sequence.request.top_logprobs or 0,

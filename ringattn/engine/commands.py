@@ -28,7 +28,7 @@ class Append(msgspec.Struct, frozen=True, array_like=True):
     shared_pages: int
     own_pages: bytes
     rope_length: int
-    wants_logits: bool  # of the last token
+    sampled: int  # the logits of so many of the last tokens are wanted
     targets: list[int]  # tokens to score: those that follow the new ones from index `first_scored` on
     first_scored: int
     top: int  # likeliest alternatives to list with each score

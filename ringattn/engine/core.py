@@ -1,15 +1,18 @@
 """The engine core, on rank 0. Every interface adds requests and calls `step`, one thread at a time."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 import torch
 
 from ringattn.config.options import format_size
+from ringattn.engine.batching import Advance
 from ringattn.engine.commands import Report
 from ringattn.engine.executor import Executor
 from ringattn.engine.kv_manager import KVCacheManager, PageTable
+from ringattn.engine.logprobs import Score
 from ringattn.engine.model_runner import ForwardOutput, RankReport
 from ringattn.engine.output_processor import OutputProcessor
 from ringattn.engine.outputs import Delta
@@ -28,7 +31,7 @@ class ForwardInterrupted(KeyboardInterrupt):
 
 class _Executed(NamedTuple):
     output: ForwardOutput
-    draws: list[Draw | Exception]  # for the advances that sample
+    draws: list[Draw | Exception]  # for the advances that sample: one, and one for each token of a draft
 
 
 class EngineCore:
@@ -90,7 +93,7 @@ class EngineCore:
             self.scheduler.discard(self.scheduler.admission.demand(self._new_sequence(request)))
 
     def step(self) -> list[Delta]:
-        """Schedule, execute, sample, record. Returns a delta for each request that moved."""
+        """Schedule, execute, sample, record. Returns a delta for each token, and for any other progress."""
         deltas = []
         if schedule := self.scheduler.schedule():
             started = time.perf_counter()
@@ -175,7 +178,9 @@ class EngineCore:
         self.scheduler = self._new_scheduler()
 
     def _new_scheduler(self) -> Scheduler:
-        return Scheduler(self.kv, self.sizing.chunking, self.config.options.max_num_seqs)
+        return Scheduler(
+            self.kv, self.sizing.chunking, self.config.options.max_num_seqs, self.sizing.drafting
+        )
 
     def _new_sequence(self, request: Request) -> Sequence:
         length = len(request.prompt)
@@ -185,7 +190,12 @@ class EngineCore:
 
     def _execute(self, schedule: Schedule) -> _Executed:
         output = self.executor.run(schedule.batch)
-        rows = [self._open[each.sequence.request].sampler_row for each in schedule.advances if each.samples]
+        rows = [
+            row
+            for advance in schedule.advances
+            if advance.samples
+            for row in self._open[advance.sequence.request].sampler_rows(advance.draft)
+        ]
         try:
             with torch.inference_mode():  # as the logits were made, so that processors may change them
                 sampling = Sampling(output.logits, rows) if rows else None
@@ -198,15 +208,28 @@ class EngineCore:
     def _record(self, schedule: Schedule, executed: _Executed) -> list[Delta]:
         output, draws, deltas = executed.output, iter(executed.draws), []
         for advance, scores in zip(schedule.advances, output.scores, strict=True):
-            sequence, draw = advance.sequence, next(draws) if advance.samples else None
-            delta = self._open[sequence.request].record(advance.positions.stop, scores, output.blocks, draw)
-            deltas.append(delta)
+            own = list(islice(draws, 1 + len(advance.draft))) if advance.samples else []
+            deltas += self._record_advance(advance, scores, output.blocks, own)
+        return deltas
+
+    def _record_advance(
+        self, advance: Advance, scores: list[Score], blocks: tuple[int, int], draws: list[Draw | Exception]
+    ) -> Iterator[Delta]:
+        """A later draw counts only while the draft has equalled the draws before it."""
+        sequence, settings = advance.sequence, self.config.arch.rope
+        for draw, guess in zip_longest(draws or [None], advance.draft):
+            delta = self._open[sequence.request].record(advance.table.length, scores, blocks, draw)
+            yield delta
             if delta.finish_reason:
                 self._finish(sequence, delta)
-            elif delta.token_ids and rope.voids_keys(self.config.arch.rope, sequence.length):
+                return
+            if delta.token_ids and rope.voids_keys(settings, sequence.length):
                 self.scheduler.admission.preempt(sequence)
-                sequence.rope_length = rope.rope_length(self.config.arch.rope, sequence.length)
-        return deltas
+                sequence.rope_length = rope.rope_length(settings, sequence.length)
+                return
+            if delta.token_ids != (guess,):
+                return
+            self.scheduler.accept_draft_token(advance)
 
     def _finish(self, sequence: Sequence, delta: Delta) -> None:
         del self._open[sequence.request]

@@ -48,7 +48,7 @@ class DecodeGraphs:
         self._captured = dict(sorted(self._captured.items()))
 
     def replay(self, plan: PagedPlan) -> Tensor | None:
-        """The logits of the output rows, on the ring's first rank. None if no graph serves this step.
+        """The logits of the output rows. None if no graph serves this step.
 
         All ranks must decide alike, since a graph's collectives have padded sizes.
         """
@@ -78,15 +78,13 @@ class DecodeGraphs:
         )
         # A few real tokens in the first page, so that the check of the replay means something.
         tokens = list(range(min(size, pool.shape.page_size, self._sizing.arch.vocab_size)))
-        sample = Append(0, tokens, 0, np.int32(0).tobytes(), 0, True, [], 0, 0)
+        sample = Append(0, tokens, 0, np.int32(0).tobytes(), 0, 1, [], 0, 0)
         inputs.fill(self._padded(steps.plan([sample]), size))
         bytes_sent: list[int] = []
 
         def forward() -> Tensor:
             before = [transport.partial_bytes_sent for transport in self._transports]
-            output = steps.forward(inputs.tensors, True, [], [])
-            if steps.ring.transport.rank == 0:
-                output = steps.model.decoder.logits(output)
+            output = steps.model.decoder.logits(steps.forward(inputs.tensors, True, [], []), split=True)
             bytes_sent[:] = [
                 each.partial_bytes_sent - old for each, old in zip(self._transports, before, strict=True)
             ]

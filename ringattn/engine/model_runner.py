@@ -15,7 +15,7 @@ from ringattn.attention.ring import Ring
 from ringattn.config.model import ModelConfig
 from ringattn.distributed import devices
 from ringattn.distributed.control import Control
-from ringattn.distributed.groups import Membership
+from ringattn.distributed.groups import Membership, peer_error
 from ringattn.distributed.mesh import Mesh
 from ringattn.engine.commands import Append, Command, Digest, ForwardBatch, Report, Restore, Save, pages_from
 from ringattn.engine.decode_graphs import DecodeGraphs
@@ -25,7 +25,7 @@ from ringattn.engine.rotating_step import RotatingStep
 from ringattn.engine.sizing import LOGITS_AT_ONCE, Sizing, check_mesh
 from ringattn.engine.startup import Startup
 from ringattn.engine.step_inputs import OutputRows, StepModel
-from ringattn.errors import PeerError, RingError
+from ringattn.errors import RingError
 from ringattn.kv_cache.files import KVFiles
 from ringattn.kv_cache.shard import Shard
 from ringattn.models.loader import Loader
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 class ForwardOutput(NamedTuple):
     """Meaningful on rank 0 only."""
 
-    logits: Tensor  # [appends that want them, vocabulary] in fp32; the device may still be computing them
+    logits: Tensor  # [sampled tokens, vocabulary] in fp32; the device may still be computing them
     scores: list[list[Score]]  # of each append's targets
     blocks: tuple[int, int] = (0, 0)  # of a sparse step: pairs of blocks kept, and pairs in all
 
@@ -128,7 +128,7 @@ class ModelRunner:
 
     def _check_peers(self) -> None:
         if self.mesh.aborted:  # whatever the step gave is void
-            raise PeerError("Another rank has ended, so the ring cannot go on.")
+            raise peer_error(timed_out=False)
 
     def close(self) -> None:
         if self._graphs:
@@ -154,9 +154,10 @@ class ModelRunner:
         if self._graphs and (logits := self._graphs.replay(plan)) is not None:
             return ForwardOutput(logits, [[] for _ in batch.appends])
         hidden = self._paged_steps.run(plan)
+        logits = self._logits(plan.output_rows, hidden, split=True)
         if rank:  # the ring's first rank has the same hidden states
-            return ForwardOutput(hidden, [])
-        logits, tables = self._read(batch.appends, plan.output_rows, hidden)
+            return ForwardOutput(logits, [])
+        tables = self._score_tables(batch.appends, plan.output_rows, hidden)
         scores = [
             [Score.from_row(row, append.top) for row in table]
             for append, table in zip(batch.appends, tables, strict=True)
@@ -168,7 +169,9 @@ class ModelRunner:
         step = RotatingStep(
             append, self._model, self.ring, self.sizing, self.kernels.sparse if batch.sparse else None
         )
-        logits, (table,) = self._read(batch.appends, step.output_rows, step.run())
+        hidden = step.run()
+        logits = self._logits(step.output_rows, hidden, split=False)
+        (table,) = self._score_tables(batch.appends, step.output_rows, hidden)
         scores, blocks = [], (0, 0)
         if append.targets:  # each rank has scored its own positions; a tensor group's ranks have the same
             shares = self._control.all_gather(list(zip(step.output_rows.scored[0], table, strict=True)))
@@ -179,21 +182,24 @@ class ModelRunner:
             blocks = sum(kept), sum(visible)
         return ForwardOutput(logits, [scores], blocks)
 
-    def _read(
+    def _logits(self, rows: OutputRows, hidden: Tensor, split: bool) -> Tensor:
+        return self.decoder.logits(hidden[: rows.sampled], split) if rows.sampled else hidden[:0]
+
+    def _score_tables(
         self, appends: list[Append], rows: OutputRows, hidden: Tensor
-    ) -> tuple[Tensor, list[list[list[float]]]]:
-        """The logits to sample from, and each append's `score_table` of the targets that this rank has."""
-        last, *scored = hidden.split([rows.sampled, *map(len, rows.scored)])
+    ) -> list[list[list[float]]]:
+        """Each append's `score_table` of the targets that this rank has."""
+        _, *scored = hidden.split([rows.sampled, *map(len, rows.scored)])
         at_once = max(1, LOGITS_AT_ONCE // self.sizing.arch.vocab_size)
         tables = []
         for append, indices, states in zip(appends, rows.scored, scored, strict=True):
             table = []
             for first in range(0, len(indices), at_once):
                 targets = [append.targets[index] for index in indices[first : first + at_once]]
-                logprobs = self.decoder.logits(states[first : first + at_once]).log_softmax(-1)
+                logprobs = self.decoder.logits(states[first : first + at_once], split=False).log_softmax(-1)
                 table += score_table(logprobs, torch.tensor(targets, device=self.device), append.top).tolist()
             tables.append(table)
-        return self.decoder.logits(last) if rows.sampled else last, tables
+        return tables
 
     def _files(self, command: Save | Restore, length: int) -> KVFiles:
         ring = self.mesh.ring

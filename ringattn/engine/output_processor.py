@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections import deque
 from random import Random
 
 from torch import Tensor
@@ -24,13 +25,24 @@ class OutputProcessor:
     def __init__(self, sequence: Sequence, processor: InputProcessor) -> None:
         self.sequence, request = sequence, sequence.request
         self._random = _generator(request.sampling.seed, request.choice)
-        self.sampler_row = self._next_sampler_row()
+        self._uniforms: deque[float] = deque()  # one for each coming token, whichever step draws it
+        self._seen: Tensor | None = None
         self._eos_tokens = set() if request.sampling.ignore_eos else processor.eos_tokens
         self._detokenizer = None
         if processor.tokenizer:
             self._detokenizer = Detokenizer(processor.tokenizer, request.prompt.last, request.sampling.stops)
         self._prefilled = self._blocks_kept = self._blocks_visible = 0
         self._first_token_at: float | None = None
+
+    def sampler_rows(self, draft: tuple[int, ...]) -> list[SamplerRow]:
+        """For the next token, and for the one after each token of the draft."""
+        while len(self._uniforms) <= len(draft):
+            self._uniforms.append(1 - self._random.random())
+        request, generated = self.sequence.request, self.sequence.generated
+        return [
+            SamplerRow(request, generated, self._uniforms[count], self._seen, draft[:count])
+            for count in range(len(draft) + 1)
+        ]
 
     def record(
         self, stop: int, scores: list[Score], blocks: tuple[int, int], draw: Draw | Exception | None
@@ -76,7 +88,8 @@ class OutputProcessor:
         """The text that it releases, and the finish reason if it ends the answer."""
         sequence, detokenizer, token = self.sequence, self._detokenizer, draw.token
         sequence.generated.append(token)
-        self.sampler_row = self._next_sampler_row(draw.seen)
+        self._uniforms.popleft()
+        self._seen = draw.seen
         self._first_token_at = self._first_token_at or time.perf_counter()
         is_eos = token in self._eos_tokens
         text = detokenizer.add(token) if detokenizer and not is_eos else ""
@@ -87,9 +100,6 @@ class OutputProcessor:
         else:
             return text, None
         return text + detokenizer.finish() if detokenizer else text, reason
-
-    def _next_sampler_row(self, seen: Tensor | None = None) -> SamplerRow:
-        return SamplerRow(self.sequence.request, self.sequence.generated, 1 - self._random.random(), seen)
 
     def _stats(self, finish_reason: str | None) -> Stats:
         cached = self.sequence.cached_tokens or 0

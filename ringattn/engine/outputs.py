@@ -1,4 +1,4 @@
-"""What comes back from the engine core: a delta for each step in which a request moved, and their sum."""
+"""What comes back from the engine core: a delta for each token or step of prefill, and their sum."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple

@@ -90,7 +90,7 @@ class PagedSteps:
         attention = _PagedAttention(
             self, writes_of(inputs, offloaded_writes), self._work_lists(tensors[count:]), staged
         )
-        return self.model.forward(inputs, attention, read)
+        return self.model.forward(inputs, attention, read, split=True)
 
     def _work_arrays(self, readers: Readers, entries: Entries) -> list[Ints]:
         lists = (build_work_list(readers, entries, window, self.kernel.split) for window in self.windows)

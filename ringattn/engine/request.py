@@ -10,6 +10,7 @@ from ringattn.config.sampling import SamplingOptions
 from ringattn.tokenizer.token_ids import TokenIds
 
 # Changes one request's fp32 logits [vocabulary] in place, given the tokens of its answer so far.
+# Those may end in a draft that proves wrong, so it must keep nothing from call to call.
 LogitsProcessor = Callable[[Sequence[int], Tensor], None]
 
 

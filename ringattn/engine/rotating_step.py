@@ -26,7 +26,7 @@ class RotatingStep:
     ) -> None:
         """With `sparse_kernel`, the layers that have no window attend sparsely."""
         self._model, self._ring, self._arch = model, ring, sizing.local
-        self._read = append.wants_logits or bool(append.targets)
+        self._read = bool(append.sampled or append.targets)
         new, rank = append.positions, ring.transport.rank
         shard = Shard(pages_from(append.own_pages), new.stop, sizing.chunking.block_size, rank, sizing.ranks)
         queries = [shard.layout.owned(owner, new) for owner in range(sizing.ranks)]
@@ -62,7 +62,7 @@ class RotatingStep:
     def run(self) -> Tensor:
         """The final hidden states at the output rows."""
         if len(self._inputs.tokens):
-            return self._model.forward(self._inputs, self, self._read)
+            return self._model.forward(self._inputs, self, self._read, split=False)
         # This rank has no share of the chunk, but still passes KV on.
         arch, pool = self._arch, self._model.pool
         nothing = torch.empty(0, arch.heads, arch.head_dim, dtype=pool.encoding.dtype, device=pool.device)

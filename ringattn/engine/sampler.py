@@ -20,6 +20,7 @@ class SamplerRow(NamedTuple):
     generated: Sequence[int]
     uniform: float  # in (0, 1], from the request's own generator, so that its batch cannot change its tokens
     seen: Tensor | None = None  # from the request's last draw
+    drafted: tuple[int, ...] = ()  # these logits hold if the answer goes on with these tokens
 
 
 class Draw(NamedTuple):
@@ -54,7 +55,7 @@ class Sampling:
         for index, row in enumerate(rows):
             try:
                 for process in row.request.logits_processors:
-                    process(row.generated, logits[index])
+                    process([*row.generated, *row.drafted] if row.drafted else row.generated, logits[index])
                 if row.request.sampling.temperature >= _GREEDY_BELOW:
                     settings = _settings(index, row, logits.shape[1])
                     keeps_all = settings.top_k == logits.shape[1] and settings.top_p == math.inf
@@ -95,6 +96,9 @@ class _RepetitionPenalty:
         on_device, penalty = torch.tensor([indices, penalties]).to(logits.device, non_blocking=True)
         self._indices, self._on_device = indices, on_device.long()
         self._seen = torch.stack([_seen(rows[index], logits) for index in indices])
+        if drafted := [(n, token) for n, index in enumerate(indices) for token in rows[index].drafted]:
+            places = torch.tensor([n * logits.shape[1] + token for n, token in drafted])
+            self._seen.view(-1).index_fill_(0, places.to(logits.device, non_blocking=True), True)
         own, penalty = logits[self._on_device], penalty[:, None]
         lowered = torch.where(own > 0, own / penalty, own * penalty)
         logits[self._on_device] = torch.where(self._seen, lowered, own)

@@ -7,6 +7,7 @@ from ringattn.engine.admission import Admission
 from ringattn.engine.batching import Advance, to_appends
 from ringattn.engine.commands import ForwardBatch
 from ringattn.engine.kv_manager import Demand, KVCacheManager, PageTable
+from ringattn.engine.prompt_lookup import Drafting
 from ringattn.engine.sequence import Sequence
 
 _SHORT_SHARE = 0.5  # seconds that decodes and short prompts may run for each second of a long prefill
@@ -18,8 +19,8 @@ class Schedule(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, kv: KVCacheManager, chunking: Chunking, max_num_seqs: int) -> None:
-        self._kv, self._chunking = kv, chunking
+    def __init__(self, kv: KVCacheManager, chunking: Chunking, max_num_seqs: int, drafting: Drafting) -> None:
+        self._kv, self._chunking, self._drafting = kv, chunking, drafting
         self.admission = Admission(kv, chunking, max_num_seqs)
         self._short_seconds = 0.0  # what short work may still take before the next long chunk
         self._oldest_turn = False
@@ -44,7 +45,7 @@ class Scheduler:
         if rotates:
             advances = [self._next_chunk(long)]
         else:
-            advances = self._short_batch(short)
+            advances = self._with_drafts(self._short_batch(short))
             for advance in long:
                 advance.sequence.has_company = True
         batch = ForwardBatch(
@@ -63,10 +64,14 @@ class Scheduler:
             self._short_seconds -= seconds
         for table in self.admission.running.values():
             table.page_copy = None
-        for _, table, positions in schedule.advances:
+        for _, table, positions, _ in schedule.advances:
             table.length = positions.stop
             if positions.stop <= table.demand.prefill.length:
                 self._kv.commit(table, table.demand.tokens)
+
+    def accept_draft_token(self, advance: Advance) -> None:
+        """The next token of its draft was right, so that token's KV counts."""
+        advance.table.length += 1
 
     def take_back(self) -> None:
         """The step may have run in part. Its tokens can run again, but a copy's source may be overwritten."""
@@ -133,3 +138,20 @@ class Scheduler:
                 batch.append(advance)
                 room -= count
         return batch
+
+    def _with_drafts(self, batch: list[Advance]) -> list[Advance]:
+        """The decodes share what room the step has left. A draft takes no page, so it displaces nobody."""
+        room = self._drafting.step_tokens - sum(len(advance.positions) for advance in batch)
+        drafted = []
+        for index, (sequence, table, positions, _) in enumerate(batch):
+            most = min(
+                self._drafting.tokens,
+                room // (len(batch) - index),
+                sequence.most_kv_tokens - positions.stop,
+                -positions.stop % self._chunking.block_size,
+            )
+            decodes = positions.start >= table.demand.prefill.length
+            draft = sequence.lookup.draft(sequence.generated, most) if decodes and most > 0 else []
+            drafted.append(Advance(sequence, table, positions, tuple(draft)))
+            room -= len(draft)
+        return drafted

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ringattn.engine.kv_manager import Demand, PageTable
+from ringattn.engine.prompt_lookup import PromptLookup
 from ringattn.engine.request import Request
 from ringattn.tokenizer.token_ids import TokenIds
 
@@ -27,6 +28,10 @@ class Sequence:
     @cached_property
     def prompt_length(self) -> int:
         return len(self.request.prompt)
+
+    @cached_property
+    def lookup(self) -> PromptLookup:
+        return PromptLookup(self.request.prompt)
 
     @property
     def length(self) -> int:

@@ -8,6 +8,7 @@ from ringattn.attention.chunking import Chunking
 from ringattn.attention.sparse import SCORES_AT_ONCE, outliers_in
 from ringattn.config.architecture import Architecture
 from ringattn.config.engine import EngineOptions
+from ringattn.engine.prompt_lookup import Drafting
 from ringattn.errors import InputError
 from ringattn.models.weights import tensor_shapes
 from ringattn.ops.encoding import SCALE_BYTES
@@ -17,6 +18,7 @@ LOGITS_AT_ONCE = 2**23  # elements
 RUNTIME_BYTES = {"cuda": 2 * 2**30, "cpu": 380 * 2**20}
 
 _DEFAULTS = {"cuda": (8192, 1024), "cpu": (2048, 256)}  # chunk_size and query_threshold
+_CHEAP_TOKENS = {"cuda": 32, "cpu": 8}  # a step of so many takes little longer than a step of one
 _CPU_SLACK = 80 * 2**20  # freed blocks that the C allocator keeps, and kernels that oneDNN compiles
 _MOST_GRAPH_TOKENS = 256
 _SPLIT_PARTIALS = 64  # about as many a row, when one document is split over a GPU's cores
@@ -65,6 +67,11 @@ class Sizing:
         )
 
     @property
+    def drafting(self) -> Drafting:
+        tokens = self.options.num_speculative_tokens
+        return Drafting(tokens, max(1 + tokens, _CHEAP_TOKENS[self.device_type]))
+
+    @property
     def quantized(self) -> bool:
         return self.options.kv_cache_dtype == "int8"
 
@@ -76,14 +83,20 @@ class Sizing:
     @property
     def graph_tokens(self) -> int:
         """Most tokens of a step that a CUDA graph runs."""
-        return min(self.options.max_num_seqs, _MOST_GRAPH_TOKENS)
+        sequences, drafting = self.options.max_num_seqs, self.drafting
+        with_drafts = min(sequences * (1 + drafting.tokens), drafting.step_tokens)
+        return min(max(sequences, with_drafts), _MOST_GRAPH_TOKENS)
 
     @property
     def weight_bytes(self) -> int:
         """A rank's."""
-        elements = sum(map(math.prod, tensor_shapes(self.local).values()))
-        if self.arch.tied_embeddings and self.device_type == "cpu":  # the head is a second, repacked copy
-            elements += self.local.vocab_size * self.arch.hidden_size
+        arch = self.local
+        elements, head = sum(map(math.prod, tensor_shapes(arch).values())), arch.vocab_size * arch.hidden_size
+        # A CPU multiplies by packed copies: of a tied head, and of the part that this rank takes in decode.
+        if self.device_type == "cpu" and arch.tied_embeddings:
+            elements += head
+        if self.device_type == "cpu" and self.ranks > 1:
+            elements += (head + arch.layers * 3 * arch.hidden_size * arch.intermediate_size) // self.ranks
         return elements * self.itemsize
 
     @property

@@ -18,6 +18,7 @@ from ringattn.errors import InputError
 from ringattn.kv_cache.pool import PagePool, PageShape, empty_pages
 from ringattn.models.decoder import Decoder
 from ringattn.models.loader import Loader, random_weights
+from ringattn.models.parallel import Groups
 from ringattn.models.weights import Weights, tensor_shapes
 from ringattn.ops.encoding import Encoding
 from ringattn.ops.pointwise import Pointwise, pointwise_for
@@ -71,7 +72,7 @@ class Startup:
             weights = Weights(
                 arch, opener(tensor_shapes(arch), self._device), self._dtype, group.rank, group.size
             )
-            decoder = Decoder(arch, weights, pointwise, group, on_layer)
+            decoder = Decoder(arch, weights, pointwise, Groups(group, self._mesh.ring), on_layer)
         return decoder
 
     def reserve_pool(self, encoding: Encoding) -> PagePool:

@@ -43,11 +43,12 @@ class StepModel:
         angles = self._angles(positions, rope_lengths).view(np.int32).ravel()
         return HostInputs(StepInputs(tokens, angles, write_pages, offsets, np.array(output_rows)), offloaded)
 
-    def forward(self, inputs: StepInputs[Tensor], attention: Attention, read: bool) -> Tensor:
+    def forward(self, inputs: StepInputs[Tensor], attention: Attention, read: bool, split: bool) -> Tensor:
         """Final hidden states at the output rows. Unless they are `read`, the last layer only stores KV."""
         angles = inputs.angles.view(torch.float32).view(len(inputs.tokens), -1)
         cos, sin = rope.tables(self.decoder.arch.rope, angles, self.pool.encoding.dtype)
-        return self.decoder.forward(inputs.tokens, cos, sin, attention, inputs.output_rows if read else None)
+        rows = inputs.output_rows if read else None
+        return self.decoder.forward(inputs.tokens, cos, sin, attention, rows, split)
 
 
 def writes_of(inputs: StepInputs[Tensor], offloaded: list[tuple[slice, slice]]) -> Writes:
@@ -55,7 +56,7 @@ def writes_of(inputs: StepInputs[Tensor], offloaded: list[tuple[slice, slice]]) 
 
 
 class OutputRows(NamedTuple):
-    """This rank's tokens that are read: the last of each append that samples, and then the scored."""
+    """This rank's tokens that are read: the last ones of each append that samples, and then the scored."""
 
     rows: list[int]
     sampled: int
@@ -75,6 +76,5 @@ def output_rows(appends: Sequence[Append], runs: Sequence[list[range]]) -> Outpu
                     indices.append(index)
         scored.append(indices)
         first_row += sum(map(len, own))
-        if append.wants_logits:
-            last_rows.append(first_row - 1)
+        last_rows += range(first_row - append.sampled, first_row)
     return OutputRows(last_rows + scored_rows, len(last_rows), scored)

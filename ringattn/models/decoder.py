@@ -1,17 +1,15 @@
-"""One Llama-style decoder for every supported family. It never hears of the ring or the cache."""
+"""One Llama-style decoder for every supported family. It never hears of the cache."""
 
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Protocol
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ringattn.config.architecture import Architecture
 from ringattn.models.loader import EMBEDDING, HEAD
+from ringattn.models.parallel import Groups, Head, Mlp
 from ringattn.models.weights import FINAL_NORM, Weights
-from ringattn.ops.linear import make_gated, make_linear
+from ringattn.ops.linear import make_linear
 from ringattn.ops.pointwise import Pointwise
 
 
@@ -23,31 +21,23 @@ class Attention(Protocol):
         """The output for the new tokens' rotated queries: [tokens, heads, dim]."""
 
 
-class TensorGroup(Protocol):
-    """The ranks that hold the other slices of the weights."""
-
-    size: int
-
-    def all_reduce(self, tensor: Tensor) -> Tensor: ...
-
-    def all_gather(self, tensor: Tensor) -> Tensor: ...
-
-
 class Layer:
     def __init__(
-        self, arch: Architecture, weights: Weights, prefix: str, ops: Pointwise, group: TensorGroup
+        self, arch: Architecture, weights: Weights, prefix: str, ops: Pointwise, groups: Groups
     ) -> None:
-        self._arch, self._ops, self._reduce = arch, ops, group.all_reduce
+        self._arch, self._ops, self._reduce = arch, ops, groups.tensor.all_reduce
         self.input_norm = weights.whole(f"{prefix}input_layernorm.weight")
         self._mlp_norm = weights.whole(f"{prefix}post_attention_layernorm.weight")
         # Qwen3 normalises each head of q and k.
         self._head_norms = [
             weights.whole(f"{prefix}self_attn.{x}_norm.weight") for x in "qk" if arch.family == "qwen3"
         ]
-        self._qkv, self._output, self._down = (
-            make_linear(*weights.projection(prefix, role)) for role in ("qkv", "output", "down")
+        self._qkv, self._output = (
+            make_linear(*weights.projection(prefix, role)) for role in ("qkv", "output")
         )
-        self._gated = make_gated(*weights.projection(prefix, "gate_up"), ops.swiglu)
+        self._mlp = Mlp(
+            weights.projection(prefix, "gate_up"), weights.projection(prefix, "down"), ops, groups
+        )
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Rotated queries and keys, and values: [tokens, heads + 2 kv_heads, dim]."""
@@ -60,11 +50,13 @@ class Layer:
         self._ops.rotate(qkv, cos, sin, rotated)
         return qkv
 
-    def mix(self, attended: Tensor, residual: Tensor, next_norm: Tensor) -> tuple[Tensor, Tensor]:
+    def mix(
+        self, attended: Tensor, residual: Tensor, next_norm: Tensor, split: bool
+    ) -> tuple[Tensor, Tensor]:
         """All that follows attention. Returns the residual, and that under `next_norm`."""
         add_norm, eps = self._ops.add_norm, self._arch.norm_eps
         residual, x = add_norm(residual, self._reduce(self._output(attended)), self._mlp_norm, eps)
-        return add_norm(residual, self._reduce(self._down(self._gated(x))), next_norm, eps)
+        return add_norm(residual, self._mlp(x, split), next_norm, eps)
 
 
 class Decoder:
@@ -73,27 +65,28 @@ class Decoder:
         whole: Architecture,
         weights: Weights,
         pointwise: Pointwise,
-        group: TensorGroup,
+        groups: Groups,
         on_layer: Callable[[int, int], None],
     ) -> None:
-        self.arch = arch = whole.sliced(group.size)
-        self._pointwise, self._group = pointwise, group
+        self.arch = arch = whole.sliced(groups.tensor.size)
+        self._pointwise, self._group = pointwise, groups.tensor
         self._embedding, self._final_norm = weights.vocabulary(EMBEDDING), weights.whole(FINAL_NORM)
         self._first_token = weights.share(whole.vocab_size).start
-        self._vocabularies = [
-            b - a for a, b in pairwise(whole.vocab_size * n // group.size for n in range(group.size + 1))
-        ]
-        self._head = make_linear(self._embedding if arch.tied_embeddings else weights.vocabulary(HEAD))
+        head = self._embedding if arch.tied_embeddings else weights.vocabulary(HEAD)
+        self.logits = Head(head, whole.vocab_size, groups)
         self._layers = []
         for index in range(arch.layers):
-            self._layers.append(Layer(arch, weights, f"model.layers.{index}.", pointwise, group))
+            self._layers.append(Layer(arch, weights, f"model.layers.{index}.", pointwise, groups))
             on_layer(index + 1, arch.layers)
         self.weight_bytes = weights.bytes_read
 
     def forward(
-        self, tokens: Tensor, cos: Tensor, sin: Tensor, attention: Attention, rows: Tensor | None
+        self, tokens: Tensor, cos: Tensor, sin: Tensor, attention: Attention, rows: Tensor | None, split: bool
     ) -> Tensor:
-        """Final hidden states of the tokens at `rows`. With None, the last layer only stores its KV."""
+        """Final hidden states of the tokens at `rows`. With None, the last layer only stores its KV.
+
+        With `split`, every rank of the ring runs these same tokens, and they share the MLP's work.
+        """
         arch, last = self.arch, self._layers[-1]
         residual = self._embed(tokens)
         x = self._pointwise.norm(residual, self._layers[0].input_norm, arch.norm_eps)
@@ -104,18 +97,8 @@ class Decoder:
                 return residual[:0]
             attended = attention.attend(index, qkv[:, : arch.heads]).flatten(1)
             if layer is not last:
-                residual, x = layer.mix(attended, residual, self._layers[index + 1].input_norm)
-        return last.mix(attended[rows], residual[rows], self._final_norm)[1]
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, whole vocabulary] in fp32. All ranks of the tensor group call this together."""
-        logits = self._head(hidden)
-        if self._group.size > 1:
-            shares = self._group.all_gather(F.pad(logits, (0, self.arch.vocab_size - logits.shape[1])))
-            logits = torch.cat(
-                [share[:, :size] for share, size in zip(shares, self._vocabularies, strict=True)], 1
-            )
-        return logits.float()
+                residual, x = layer.mix(attended, residual, self._layers[index + 1].input_norm, split)
+        return last.mix(attended[rows], residual[rows], self._final_norm, split)[1]
 
     def _embed(self, tokens: Tensor) -> Tensor:
         if self._group.size == 1:

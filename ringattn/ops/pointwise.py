@@ -28,8 +28,7 @@ def rotate(qkv: Tensor, cos: Tensor, sin: Tensor, heads: int) -> None:
     turning.copy_(torch.addcmul(turning * cos, turning.roll(cos.shape[-1] // 2, -1), sin))
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, -1)
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 

@@ -131,7 +131,7 @@ def test_an_interrupted_prefill_is_reused(llama, monkeypatch):
 
 
 def test_commands_are_typed_data():
-    append = commands.Append(64, [5, 6], 1, b"\1\0\0\0", 0, True, [], 0, 0)
+    append = commands.Append(64, [5, 6], 1, b"\1\0\0\0", 0, 1, [], 0, 0)
     batch = commands.ForwardBatch([append], [(3, 5)], False, False)
     assert commands.decode(commands.encode(batch)) == batch
     with pytest.raises(ValueError, match="Expected `int`"):

@@ -9,6 +9,7 @@ from pytest import approx
 from ringattn import LLM, InputError
 from ringattn.attention.chunking import Chunking
 from ringattn.engine.kv_manager import KVCacheManager
+from ringattn.engine.prompt_lookup import Drafting
 from ringattn.engine.scheduler import Scheduler
 from ringattn.engine.sequence import Sequence
 from ringattn.tokenizer.token_ids import TokenIds, as_tokens
@@ -284,7 +285,9 @@ class Unexecuted:
 
     def __init__(self, ranks, pages_per_rank):
         chunking = Chunking(ranks, 64, 8192, 1024)
-        self.scheduler = Scheduler(KVCacheManager(chunking, pages_per_rank, True), chunking, 32)
+        self.scheduler = Scheduler(
+            KVCacheManager(chunking, pages_per_rank, True), chunking, 32, Drafting(7, 32)
+        )
 
     def add(self, prompt, call):
         sequence = Sequence(request(prompt, 2, call=call), 2, 0)
@@ -335,5 +338,5 @@ def test_no_rank_gets_more_than_its_chunk_when_pages_lie_unevenly():
     allocator.allocate([0, 1, 2] * 990)
     engine.add(TokenIds.of([7] * 60_000), "call")
     while schedule := engine.step():
-        ((_, table, new),) = schedule.advances
+        ((_, table, new, _),) = schedule.advances
         assert allocator.by_rank(table.pages[new.start // 64 : -(-new.stop // 64)]).max() <= 129

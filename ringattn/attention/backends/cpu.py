@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ringattn.attention.backends import flash_numba, products, vectors
 from ringattn.attention.backends.contract import OWN_BLOCK, Blocks
-from ringattn.attention.backends.flash_numba import NEVER, Problem
+from ringattn.attention.backends.flash_numba import NEVER
 from ringattn.attention.backends.paged import NO_WINDOW, PagedKernel
 from ringattn.attention.work_list import ITEM_FIELDS, Split, WorkList
 
@@ -79,13 +79,13 @@ def _run(
     (_, heads, dim), (_, page_size, kv_heads, _) = q.shape, k.shape
     arrays = _flat(q), _flat(k), _flat(v), _operand(q.dtype, dim), items, positions, *entries
     shape = heads, kv_heads, dim, page_size, *q.stride()[:2], *k.stride()[:3]
-    problem = Problem(*arrays, *shape, min(window or NO_WINDOW, NO_WINDOW), float(scale))
+    problem = (*arrays, *shape, min(window or NO_WINDOW, NO_WINDOW), float(scale))
     results = torch.empty(partials, heads, dim + 1, dtype=torch.float32)
     threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     with _ONE_AT_A_TIME:
         if numba.get_num_threads() != threads:
             numba.set_num_threads(threads)
-        flash_numba.attend(tuple(problem), results.numpy(), threads)
+        flash_numba.attend(problem, results.numpy(), threads)
     return results
 
 

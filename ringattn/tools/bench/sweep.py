@@ -3,7 +3,7 @@
 import logging
 import platform
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from itertools import cycle, islice
 from random import Random
@@ -41,11 +41,12 @@ def sweep(
     else:
         tokens = list(islice(cycle(executor.processor.require_tokenizer().encode(text)), longest))
 
+    engine = replace(executor.options, num_speculative_tokens=0)  # decode is timed as a step for each token
     versions = {"python": platform.python_version(), "torch": torch.__version__, "cuda": torch.version.cuda}
-    results.facts |= {"engine": asdict(executor.options), "bench": asdict(options), "rings": []}
+    results.facts |= {"engine": asdict(engine), "bench": asdict(options), "rings": []}
     results.facts["versions"] = versions | {"transformers": version("transformers")}
     for ranks in sorted(rank_counts):
-        with executor.subgroup(executor.options, ranks) as subgroup:
+        with executor.subgroup(engine, ranks) as subgroup:
             loaded = BlockingEngine(subgroup)
             ring = _examine(subgroup)
             results.facts["rings"].append(ring)
