@@ -12,14 +12,16 @@ import time
 def openvino(folder, threads, max_length):
     import numpy as np
     import openvino_genai as genai
-    from openvino import Tensor
+    from openvino import Core, Tensor
+
+    dtype = "bf16" if "BF16" in Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES") else "f32"
 
     def pipeline(caching):
         scheduler = genai.SchedulerConfig()
         scheduler.max_num_batched_tokens, scheduler.cache_size = 2048, 2  # GB
         scheduler.enable_prefix_caching = caching
         # The KV cache would otherwise be 8-bit, which is lossy.
-        types = {"INFERENCE_PRECISION_HINT": "bf16", "KV_CACHE_PRECISION": "bf16"}
+        types = {"INFERENCE_PRECISION_HINT": dtype, "KV_CACHE_PRECISION": dtype}
         return genai.ContinuousBatchingPipeline(
             folder, scheduler, "CPU", types | {"INFERENCE_NUM_THREADS": threads}
         )

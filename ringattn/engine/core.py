@@ -1,7 +1,7 @@
 """The engine core, on rank 0. Every interface adds requests and calls `step`, one thread at a time."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
@@ -206,18 +206,23 @@ class EngineCore:
         return _Executed(output, sampling.results() if sampling else [])
 
     def _record(self, schedule: Schedule, executed: _Executed) -> list[Delta]:
-        output, draws, deltas = executed.output, iter(executed.draws), []
+        output, draws = executed.output, iter(executed.draws)
+        deltas: list[Delta] = []
         for advance, scores in zip(schedule.advances, output.scores, strict=True):
-            own = list(islice(draws, 1 + len(advance.draft))) if advance.samples else []
+            own = list(islice(draws, 1 + len(advance.draft))) if advance.samples else [None]
             deltas += self._record_advance(advance, scores, output.blocks, own)
         return deltas
 
     def _record_advance(
-        self, advance: Advance, scores: list[Score], blocks: tuple[int, int], draws: list[Draw | Exception]
+        self,
+        advance: Advance,
+        scores: list[Score],
+        blocks: tuple[int, int],
+        draws: Iterable[Draw | Exception | None],
     ) -> Iterator[Delta]:
         """A later draw counts only while the draft has equalled the draws before it."""
         sequence, settings = advance.sequence, self.config.arch.rope
-        for draw, guess in zip_longest(draws or [None], advance.draft):
+        for draw, guess in zip_longest(draws, advance.draft):
             delta = self._open[sequence.request].record(advance.table.length, scores, blocks, draw)
             yield delta
             if delta.finish_reason:

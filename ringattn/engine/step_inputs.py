@@ -65,7 +65,8 @@ class OutputRows(NamedTuple):
 
 def output_rows(appends: Sequence[Append], runs: Sequence[list[range]]) -> OutputRows:
     """`runs` are the positions of each append that this rank runs. Their tokens stand in that order."""
-    last_rows, scored_rows, scored, first_row = [], [], [], 0
+    last_rows: list[int] = []
+    scored_rows, scored, first_row = [], [], 0
     for append, own in zip(appends, runs, strict=True):
         indices = []
         if append.targets:
