@@ -51,11 +51,9 @@ class Ring:
         out, _ = partial or _nothing_seen(q)
         return out.to(q.dtype)
 
-    def join(self, partials: Tensor) -> Tensor:
+    def join(self, partials: Tensor, dtype: torch.dtype) -> Tensor:
         """The output of queries that all ranks hold, from each one's [tokens, heads, dim + 1] over its KV."""
-        if self.transport.size == 1:
-            return partials[..., :-1]
-        return self._pointwise.merge_ranks(self.transport.all_gather(partials))
+        return self._pointwise.merge_ranks(self.transport.all_gather(partials), dtype)
 
     def _buffer(self, which: int, like: Tensor, tokens: int) -> Tensor:
         if self._buffers is None or self._buffers.shape[1] < tokens:

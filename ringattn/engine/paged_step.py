@@ -5,7 +5,6 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ringattn.attention.backends.paged import PagedKernel
@@ -123,4 +122,4 @@ class _PagedAttention(NamedTuple):
             for parcel, (_, work) in zip(parcels, staged, strict=True):
                 more = attend(q, parcel, work, window, scale)
                 merge(partials[..., :-1], partials[..., -1], more[..., :-1], more[..., -1])
-        return self.steps.ring.join(partials).to(q.dtype, memory_format=torch.contiguous_format)
+        return self.steps.ring.join(partials, q.dtype)

@@ -42,7 +42,7 @@ def self_test(runner: ModelRunner) -> float:
     work = WorkList(
         *upload(build_work_list(readers, entries, None, runner.kernels.paged.split), runner.device)
     )
-    moved = ring.join(runner.kernels.paged.attend(q[-3:], pool, work, None, scale))
+    moved = ring.join(runner.kernels.paged.attend(q[-3:], pool, work, None, scale), q.dtype)
     return float(torch.cat((rotated - expected[mine], moved - expected[-3:])).abs().max())
 
 

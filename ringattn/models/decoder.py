@@ -42,7 +42,7 @@ class Layer:
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Rotated queries and keys, and values: [tokens, heads + 2 kv_heads, dim]."""
         arch, rotated = self._arch, self._arch.heads + self._arch.kv_heads
-        qkv = self._qkv(x).view(len(x), -1, arch.head_dim)
+        qkv = self._qkv(x).view(x.shape[0], -1, arch.head_dim)
         for weight, heads in zip(
             self._head_norms, (slice(arch.heads), slice(arch.heads, rotated)), strict=False
         ):
@@ -92,7 +92,7 @@ class Decoder:
         x = self._pointwise.norm(residual, self._layers[0].input_norm, arch.norm_eps)
         for index, layer in enumerate(self._layers):
             qkv = layer.project(x, cos, sin)
-            attention.store(index, qkv[:, arch.heads :].view(len(qkv), 2, arch.kv_heads, arch.head_dim))
+            attention.store(index, qkv[:, arch.heads :].view(-1, 2, arch.kv_heads, arch.head_dim))
             if layer is last and rows is None:
                 return residual[:0]
             attended = attention.attend(index, qkv[:, : arch.heads]).flatten(1)

@@ -39,12 +39,12 @@ def merge(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor) -> Non
     lse.copy_(total)
 
 
-def merge_ranks(partials: Tensor) -> Tensor:
+def merge_ranks(partials: Tensor, dtype: torch.dtype) -> Tensor:
     """[ranks, tokens, heads, dim + 1], each output followed by its lse, into [tokens, heads, dim].
 
     A rank that saw no key gives 0, and an lse so low that it has no weight.
     """
-    return (partials[..., :-1] * partials[..., -1:].softmax(0)).sum(0)
+    return (partials[..., :-1] * partials[..., -1:].softmax(0)).sum(0).to(dtype)
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -102,4 +102,8 @@ def _fused(device: torch.device, dtype: torch.dtype) -> Pointwise:
 
     if dtype not in pointwise_numba.DTYPES:
         return Pointwise()
-    return Pointwise(add_norm=pointwise_numba.add_norm, rotate=pointwise_numba.rotate)
+    return Pointwise(
+        add_norm=pointwise_numba.add_norm,
+        rotate=pointwise_numba.rotate,
+        merge_ranks=pointwise_numba.merge_ranks,
+    )

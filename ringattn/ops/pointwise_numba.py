@@ -1,6 +1,6 @@
-"""Norm and RoPE on CPU, each in one pass. In decode, torch's many small calls cost more than their work.
+"""Steps between products on CPU, each in one pass. In decode, torch's small calls cost more than their work.
 
-They take fp32, or bf16 as its bits in uint16, and compute in fp32.
+They take fp32 or bf16, and compute in fp32.
 """
 
 from collections.abc import Callable
@@ -13,21 +13,33 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ringattn.ops.addresses import LIKE, array_at
+
 DTYPES = (torch.float32, torch.bfloat16)
 
 
 def add_norm(residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     total, normed = torch.empty_like(residual), torch.empty_like(residual)
-    _add_norm(_array(residual), _array(update), _array(weight), eps, _array(total), _array(normed))
+    _add_norm(_addresses(residual, update, weight, total, normed), *residual.shape, eps, LIKE[residual.dtype])
     return total, normed
 
 
 def rotate(qkv: Tensor, cos: Tensor, sin: Tensor, heads: int) -> None:
-    _rotate(_array(qkv), _array(cos), _array(sin), heads)
+    _rotate(_addresses(qkv, cos, sin), tuple(qkv.shape), cos.shape[2], heads, LIKE[qkv.dtype])
 
 
-def _array(x: Tensor) -> NDArray:
-    return (x if x.dtype is torch.float32 else x.view(torch.uint16)).numpy()
+def merge_ranks(partials: Tensor, dtype: torch.dtype) -> Tensor:
+    ranks, tokens, heads, width = partials.shape
+    out = torch.empty(tokens, heads, width - 1, dtype=dtype)
+    _merge_ranks(
+        _addresses(partials, out), ranks, tokens * heads, width - 1, LIKE[torch.float32], LIKE[dtype]
+    )
+    return out
+
+
+def _addresses(*tensors: Tensor) -> tuple[int, ...]:
+    assert all(map(Tensor.is_contiguous, tensors))
+    return tuple(map(Tensor.data_ptr, tensors))
 
 
 @intrinsic
@@ -60,9 +72,10 @@ def _emitter(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @njit(cache=True, nogil=True, fastmath={"reassoc"}, error_model="numpy")
-def _add_norm(
-    residual: NDArray, update: NDArray, weight: NDArray, eps: float, total: NDArray, normed: NDArray
-) -> None:
+def _add_norm(addresses: tuple, tokens: int, channels: int, eps: float, like: NDArray) -> None:
+    shape, weight = (tokens, channels), array_at(addresses[2], channels, like)
+    residual, update = array_at(addresses[0], shape, like), array_at(addresses[1], shape, like)
+    total, normed = array_at(addresses[3], shape, like), array_at(addresses[4], shape, like)
     for token in range(len(residual)):
         squares = np.float32(0)
         for channel in range(len(weight)):
@@ -77,10 +90,11 @@ def _add_norm(
 
 
 @njit(cache=True, nogil=True)
-def _rotate(qkv: NDArray, cos: NDArray, sin: NDArray, heads: int) -> None:
-    half = cos.shape[2] // 2
+def _rotate(addresses: tuple, shape: tuple, rotary_dim: int, heads: int, like: NDArray) -> None:
+    qkv, table, half = array_at(addresses[0], shape, like), (shape[0], rotary_dim), rotary_dim // 2
+    cos, sin = array_at(addresses[1], table, like), array_at(addresses[2], table, like)
     for token in range(len(qkv)):
-        cosines, sines = cos[token, 0, half:], sin[token, 0, half:]
+        cosines, sines = cos[token, half:], sin[token, half:]
         for head in range(heads):
             firsts, seconds = qkv[token, head, :half], qkv[token, head, half:]
             for pair in range(half):
@@ -88,3 +102,31 @@ def _rotate(qkv: NDArray, cos: NDArray, sin: NDArray, heads: int) -> None:
                 cosine, sine = _widen(cosines[pair]), _widen(sines[pair])
                 firsts[pair] = _narrow(first * cosine - second * sine, qkv)
                 seconds[pair] = _narrow(second * cosine + first * sine, qkv)
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def _merge_ranks(addresses: tuple, ranks: int, rows: int, dim: int, fp32: NDArray, like: NDArray) -> None:
+    partials, out = (
+        array_at(addresses[0], (ranks, rows, dim + 1), fp32),
+        array_at(addresses[1], (rows, dim), like),
+    )
+    total = np.empty(dim + 1, np.float32)
+    for row in range(rows):
+        add_partials(partials[:, row], total)
+        for channel in range(dim):
+            out[row, channel] = _narrow(total[channel], out)
+
+
+@njit(error_model="numpy")
+def add_partials(partials: NDArray, total: NDArray) -> None:
+    """[partials, dim + 1], each an output and then its log-sum-exp, into `total`. There is at least one."""
+    peak, weights = partials[:, -1].max(), np.float32(0)
+    total[:] = 0
+    for partial in partials:
+        weight = np.exp(partial[-1] - peak)
+        weights += weight
+        for channel in range(len(total) - 1):
+            total[channel] += weight * partial[channel]
+    for channel in range(len(total) - 1):
+        total[channel] /= weights
+    total[-1] = peak + np.log(weights)

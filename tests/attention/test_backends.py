@@ -105,7 +105,7 @@ def test_merging_extreme_blocks_gives_the_dominant_one(order):
 
     partials = [F.pad(blocks[value], (0, 1), value=value) for value in order]
     nothing = F.pad(torch.zeros(3, 2, 4), (0, 1), value=-torch.inf)
-    assert torch.equal(pointwise.merge_ranks(torch.stack([nothing, *partials])), blocks[200.0])
+    assert torch.equal(pointwise.merge_ranks(torch.stack([nothing, *partials]), torch.float32), blocks[200.0])
 
 
 def test_compiled_steps_do_not_compile_again_for_new_lengths(llama, monkeypatch):

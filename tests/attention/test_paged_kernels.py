@@ -81,8 +81,10 @@ def test_an_odd_head_size_runs_on_the_reference(tmp_path, caplog):
 def test_a_wrong_kernel_is_passed_over(llama, monkeypatch, caplog):
     with open_engine(llama) as engine:
         assert engine.core.executor.runner.kernels.paged.name == "numba"
-    attend = cpu.paged
-    monkeypatch.setattr(cpu, "paged", lambda q, pool, work, _, scale: attend(q, pool, work, None, scale))
+    attend = cpu.Paged()
+    monkeypatch.setattr(
+        cpu, "Paged", lambda: lambda q, pool, work, _, scale: attend(q, pool, work, None, scale)
+    )
     with open_engine(llama) as engine:
         assert engine.core.executor.runner.kernels.paged.name == "torch"
     assert "against the reference" in caplog.text

@@ -1,8 +1,8 @@
 """The CPU's one attention kernel, in numba. It serves prefill, decode and sparse prefill.
 
-A task is one item of a work list and one KV head. It packs its keys and values a tile at a time, and takes
-each *row*, one head of one query, through the tile: scores, weights in base 2, and weighted values.
-numba's cache watches this file alone, so touch it after a change to `vectors` or `products`.
+A task is one item of a work list and one KV head. It takes each *row*, one head of one query, through
+its keys a tile at a time: scores, weights in base 2, and weighted values. For many rows it packs the tile.
+numba's cache watches this file alone, so touch it after a change to what it imports.
 """
 
 import math
@@ -12,19 +12,16 @@ import numpy as np
 from numba import njit, prange
 from numpy.typing import NDArray
 
-from ringattn.attention.backends import products, vectors
+from ringattn.attention.backends import in_place, products, vectors
 from ringattn.attention.backends.contract import NO_KEYS
 from ringattn.attention.backends.products import AMX_ROWS, COLUMNS, HAS_AMX, TILE, VECTOR_ROWS
-from ringattn.attention.backends.vectors import LANES, Vector, full, load, store
+from ringattn.attention.backends.vectors import CACHE_LINE, LANES, Vector, full, load, store
+from ringattn.ops.addresses import array_at
+from ringattn.ops.pointwise_numba import add_partials
 
 NEVER = 2**30  # the position of a key that no query sees
 _PADDING = 2 * TILE
-_CACHE_LINE = 64  # bytes
 _MOST_WEIGHT = 2.0**16
-
-_inner = njit(
-    _nrt=False, error_model="numpy", forceinline=True
-)  # it allocates nothing, so counts no references
 
 
 class Problem(NamedTuple):
@@ -74,17 +71,25 @@ class _Rows(NamedTuple):
 
 
 @njit(parallel=True, nogil=True, cache=True)
-def attend(fields: tuple, results: NDArray, threads: int) -> None:
-    """For a `Problem`'s fields, fills `results` [partials, heads, dim + 1]: outputs, then log-sum-exp."""
+def attend(
+    addresses: tuple, q_like: NDArray, kv_like: NDArray, rest: tuple, results: NDArray, threads: int
+) -> None:
+    """Fills `results` [partials, heads, dim + 1]: outputs, then log-sum-exp.
+
+    It takes a `Problem` as the addresses of q, k and v, and the rest of its fields.
+    """
     started = np.zeros(1, np.int32)
     for _ in prange(threads):
-        _work(fields, started, results)
+        _work(addresses, q_like, kv_like, rest, started, results)
 
 
 @njit(error_model="numpy")
-def _work(fields: tuple, started: NDArray, results: NDArray) -> None:
+def _work(
+    addresses: tuple, q_like: NDArray, kv_like: NDArray, rest: tuple, started: NDArray, results: NDArray
+) -> None:
     """One thread's share: whichever task is next, until none is left."""
-    problem = Problem(*fields)
+    k, v = array_at(addresses[1], 1, kv_like), array_at(addresses[2], 1, kv_like)
+    problem = Problem(array_at(addresses[0], 1, q_like), k, v, *rest)
     width, operand = -(-problem.dim // COLUMNS) * COLUMNS, problem.operand.dtype
     tile = _Tile(
         width,
@@ -102,9 +107,10 @@ def _work(fields: tuple, started: NDArray, results: NDArray) -> None:
         for position in rows.positions:
             newest = max(newest, position)
         count, offsets, positions = _list_keys(problem, item[2], item[3], kv_head, newest)
-        for first in range(0, count, TILE):
-            _pack(problem, offsets[first:], min(TILE, count - first), tile)
-            _attend_tile(problem, rows, tile, positions[first : first + TILE], offsets[first + TILE :])
+        if len(rows.positions) <= VECTOR_ROWS and problem.dim % LANES == 0 and problem.k.itemsize > 1:
+            _attend_in_place(problem, rows, tile, count, offsets, positions)
+        else:
+            _attend_packed(problem, rows, tile, count, offsets, positions)
         _finish_rows(problem, rows, kv_head, width, results[item[4] :])
         task = vectors.take_next(started)
 
@@ -112,8 +118,8 @@ def _work(fields: tuple, started: NDArray, results: NDArray) -> None:
 @njit
 def _zeros(count: int, dtype: np.dtype) -> NDArray:
     """A vector that straddles two cache lines takes twice as long to load."""
-    array = np.zeros(count + _CACHE_LINE, dtype)
-    return array[-np.int64(array.ctypes.data) % _CACHE_LINE // array.itemsize :]
+    array = np.zeros(count + CACHE_LINE, dtype)
+    return array[-np.int64(array.ctypes.data) % CACHE_LINE // array.itemsize :]
 
 
 @njit(error_model="numpy")
@@ -161,6 +167,26 @@ def _list_keys(
 
 
 @njit(_nrt=False, error_model="numpy")
+def _attend_in_place(
+    problem: Problem, rows: _Rows, tile: _Tile, keys: int, offsets: NDArray, positions: NDArray
+) -> None:
+    count, width, dim = len(rows.positions), tile.width, problem.dim
+    for key in range(0, keys, TILE):
+        in_place.score(tile.scores, rows.queries, count, width, problem.k, offsets[key:], dim)
+        _weigh_rows(problem, rows, 0, count, tile, positions[key:], _span(positions[key:]))
+        in_place.add_values(rows.outputs, tile.weights, count, width, problem.v, offsets[key:], dim)
+
+
+@njit(_nrt=False, error_model="numpy")
+def _attend_packed(
+    problem: Problem, rows: _Rows, tile: _Tile, keys: int, offsets: NDArray, positions: NDArray
+) -> None:
+    for key in range(0, keys, TILE):
+        _pack(problem, offsets[key:], min(TILE, keys - key), tile)
+        _attend_tile(problem, rows, tile, min(TILE, keys - key), positions[key:], offsets[key + TILE :])
+
+
+@vectors.inner
 def _pack(problem: Problem, offsets: NDArray, count: int, tile: _Tile) -> None:
     width, dim, in_word = tile.width, problem.dim, 4 // tile.keys.itemsize
     for key in range(0, count, LANES):
@@ -172,14 +198,12 @@ def _pack(problem: Problem, offsets: NDArray, count: int, tile: _Tile) -> None:
             products.pack(values, problem.v, offsets[key:], channel, dim, False)
 
 
-@njit(_nrt=False, error_model="numpy")
-def _attend_tile(problem: Problem, rows: _Rows, tile: _Tile, positions: NDArray, coming: NDArray) -> None:
-    width, window, in_word = tile.width, problem.window, 4 // tile.keys.itemsize
+@vectors.inner
+def _attend_tile(
+    problem: Problem, rows: _Rows, tile: _Tile, used: int, positions: NDArray, coming: NDArray
+) -> None:
+    width, span, in_word = tile.width, _span(positions), 4 // tile.keys.itemsize
     at_once, count = AMX_ROWS if HAS_AMX and in_word == 2 else VECTOR_ROWS, len(rows.positions)
-    scale, oldest, newest, used = full(problem.scale / math.log(2)), NEVER, -NEVER, 0
-    for key in range(TILE):
-        oldest, newest = min(oldest, positions[key]), max(newest, positions[key])
-        used += positions[key] != NEVER
     depth = -(-used // (LANES * in_word)) * LANES  # words
 
     for first in range(0, count, at_once):
@@ -189,20 +213,43 @@ def _attend_tile(problem: Problem, rows: _Rows, tile: _Tile, positions: NDArray,
             ahead = (problem.v, coming[key // 2], pace)
             queries, keys = (rows.queries, first * width, width), (tile.keys, key * in_word, TILE * in_word)
             products.product((tile.scores, key, TILE), queries, keys, width // in_word, False, ahead)
-        for row in range(first, min(first + at_once, count)):
-            position = rows.positions[row]
-            view = _View((row - first) * TILE, scale, position, window, positions)
-            sees_all = newest <= position < oldest + window
-            total = _weigh(tile, view, rows.shifts[row], sees_all)
-            if vectors.any_above(total, _MOST_WEIGHT):
-                _raise_shift(tile, view, rows, row)
-                total = _weigh(tile, view, rows.shifts[row], False)
-            store(rows.sums, row * LANES, vectors.add(load(rows.sums, row * LANES), total))
+        _weigh_rows(problem, rows, first, min(first + at_once, count), tile, positions, span)
         for channel in range(0, width, COLUMNS):
             outputs = (rows.outputs, first * width + channel, width)
             values = (tile.values, channel * in_word, width * in_word)
             ahead = (problem.v, coming[TILE // 2] + channel * TILE // 2, pace)
             products.product(outputs, (tile.weights, 0, TILE), values, depth, True, ahead)
+
+
+@vectors.inner
+def _span(positions: NDArray) -> tuple[int, int]:
+    """A tile's oldest and newest."""
+    oldest, newest = positions[0], positions[0]
+    for key in range(TILE):
+        oldest, newest = min(oldest, positions[key]), max(newest, positions[key])
+    return oldest, newest
+
+
+@vectors.inner
+def _weigh_rows(
+    problem: Problem,
+    rows: _Rows,
+    first: int,
+    stop: int,
+    tile: _Tile,
+    positions: NDArray,
+    span: tuple[int, int],
+) -> None:
+    """From these rows' scores to their weights."""
+    scale = full(problem.scale / math.log(2))
+    for row in range(first, stop):
+        view = _View((row - first) * TILE, scale, rows.positions[row], problem.window, positions)
+        sees_all = span[1] <= view.position < span[0] + view.window
+        total = _weigh(tile, view, rows.shifts[row], sees_all)
+        if vectors.any_above(total, _MOST_WEIGHT):
+            _raise_shift(tile, view, rows, row)
+            total = _weigh(tile, view, rows.shifts[row], False)
+        store(rows.sums, row * LANES, vectors.add(load(rows.sums, row * LANES), total))
 
 
 class _View(NamedTuple):
@@ -215,13 +262,13 @@ class _View(NamedTuple):
     key_positions: NDArray
 
 
-@_inner
+@vectors.inner
 def _exponents(tile: _Tile, view: _View, key: int, shift: float, sees_all: bool) -> Vector:
     shifted = vectors.multiply_add(load(tile.scores, view.first + key), view.scale, full(-shift))
     return shifted if sees_all else vectors.hide(shifted, view.key_positions, key, view.position, view.window)
 
 
-@_inner
+@vectors.inner
 def _weigh(tile: _Tile, view: _View, shift: float, sees_all: bool) -> Vector:
     """Stores a row's weights, and returns their sums. If those are too large, the shift has to rise."""
     total = full(0.0)
@@ -232,7 +279,7 @@ def _weigh(tile: _Tile, view: _View, shift: float, sees_all: bool) -> Vector:
     return total
 
 
-@_inner
+@vectors.inner
 def _raise_shift(tile: _Tile, view: _View, rows: _Rows, row: int) -> None:
     """To the row's largest score in this tile. What it has added up so far shrinks to match."""
     peak = full(NO_KEYS)
@@ -260,22 +307,13 @@ def _finish_rows(problem: Problem, rows: _Rows, kv_head: int, width: int, result
         result[dim] = rows.shifts[row] * math.log(2) + math.log(total) if total else NO_KEYS
 
 
-@njit(nogil=True, cache=True, error_model="numpy")
+@njit(nogil=True, cache=True)
 def merge(results: NDArray, partials: NDArray, spans: NDArray, merged: NDArray) -> None:
     """Each query's partials into `merged` [queries, heads, dim + 1]."""
-    queries, heads, width = merged.shape
-    for query in range(queries):
-        own = partials[spans[2 * query] : spans[2 * query] + spans[2 * query + 1]]
-        for head in range(heads):
-            out, peak, total = merged[query, head], np.float32(NO_KEYS), np.float32(1e-30)
-            out[:] = 0
-            for partial in own:
-                peak = max(peak, results[partial, head, -1])
-            for partial in own:
-                weight = np.exp(results[partial, head, -1] - peak)
-                total += weight
-                for channel in range(width - 1):
-                    out[channel] += weight * results[partial, head, channel]
-            for channel in range(width - 1):
-                out[channel] /= total
-            out[-1] = peak + np.log(total)
+    for query in range(len(merged)):
+        own = results[partials[spans[2 * query] : spans[2 * query] + spans[2 * query + 1]]]
+        for head in range(merged.shape[1]):
+            if len(own):
+                add_partials(own[:, head], merged[query, head])
+            else:
+                merged[query, head, :-1], merged[query, head, -1] = 0, NO_KEYS

@@ -23,8 +23,10 @@ from ringattn.attention.backends.vectors import (
     call,
     emit_load,
     emit_multiply_add,
+    emit_prefetch,
     emit_round,
     emitter,
+    prefetch_line,
 )
 
 MULTIPLIES_BF16 = "+avx512bf16" in FEATURES and LANES == 16
@@ -71,16 +73,11 @@ def product(_: Any, out: Any, left: Any, right: Any, depth: Any, adds: Any, ahea
     return types.void(out, left, right, types.intp, adds, ahead), emitter(emit)
 
 
-def _prefetch(builder: Any, line: Any) -> None:
-    for_reading, second_cache, not_code = INT(0), INT(2), INT(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, second_cache, not_code)
-
-
 def _prefetch_rows(builder: Any, ahead: _Matrix, first: Any, rows: range) -> None:
     with builder.if_then(builder.icmp_signed("!=", ahead.row_bytes, _INDEX(0))):
         for row in rows:
             for word in range(0, COLUMNS // 2, 16):
-                _prefetch(builder, ahead.at(builder.add(first, _INDEX(row)), word, _BYTE))
+                prefetch_line(builder, ahead.at(builder.add(first, _INDEX(row)), word, _BYTE))
 
 
 def _vector_product(builder: Any, *matrices: _Matrix, depth: Any, adds: bool, pairs: bool) -> None:
@@ -152,7 +149,7 @@ def pack(_: Any, target: Any, source: Any, offsets: Any, channel: Any, dim: Any,
         starts = [builder.load(address(builder, offsets, _INDEX(head), _INDEX)) for head in range(LANES)]
         for head in range(TILE, TILE + LANES) if transposed.literal_value else ():
             later = builder.add(builder.load(address(builder, offsets, _INDEX(head), _INDEX)), channel)
-            _prefetch(builder, address(builder, array, later, _BYTE))
+            emit_prefetch(builder, array, later)
         rows = [_words(builder, array, source.dtype, start, channel, dim, pairs) for start in starts]
         to = _Matrix(builder, matrix, target)
         for row, words in enumerate(_transposed(builder, rows) if transposed.literal_value else rows):

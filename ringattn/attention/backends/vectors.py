@@ -1,7 +1,6 @@
 """Vectors of fp32 for numba, as wide as the CPU's registers. LLVM maps them to any instruction set.
 
-numba has no 16-bit floats, so an array of uint16 stands for bf16, and one of int16 for fp16.
-Arrays are flat, and nothing checks their bounds.
+Arrays are flat, have the types of `addresses.LIKE`, and nothing checks their bounds.
 """
 
 from collections.abc import Callable
@@ -9,13 +8,16 @@ from typing import Any
 
 import numpy as np
 from llvmlite import binding, ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils, config
 from numba.extending import intrinsic, models, register_model
 
 FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 LANES = 16 if "+avx512f" in FEATURES else 8
 LOADS_FLOAT16 = "+f16c" in FEATURES or "x86" not in binding.get_process_triple()
+CACHE_LINE = 64  # bytes
+
+inner = njit(_nrt=False, error_model="numpy", forceinline=True)  # for code that allocates nothing
 
 INT = ir.IntType(32)
 FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT, LANES)
@@ -80,6 +82,14 @@ def full(_: Any, number: Any) -> Typed:
 
 
 @intrinsic
+def lane(_: Any, x: Any, index: Any) -> Typed:
+    """That lane's number in all lanes."""
+    return vector(vector, types.int32), emitter(
+        lambda builder, *at: broadcast(builder, builder.extract_element(*at))
+    )
+
+
+@intrinsic
 def largest(_: Any, x: Any) -> Typed:
     name = f"llvm.vector.reduce.fmax.v{LANES}f32"
     return types.float32(vector), emitter(lambda builder, x: call(builder, name, ir.FloatType(), x))
@@ -139,6 +149,39 @@ def store(_: Any, array: Any, index: Any, x: Any) -> Typed:
         builder.store(x, address(builder, data, index, x.type), align=1)
 
     return types.void(array, types.intp, vector), emitter(emit)
+
+
+@intrinsic
+def store_sums(_: Any, array: Any, index: Any, four: Any) -> Typed:
+    """The sum of each vector's lanes, side by side."""
+
+    def emit(builder: Any, data: Any, index: Any, four: Any) -> None:
+        def fold(x: Any, y: Any, firsts: list[int], distance: int) -> Any:
+            picks = (ir.VectorType(INT, len(firsts))([n + by for n in firsts]) for by in (0, distance))
+            return builder.fadd(*(builder.shuffle_vector(x, y, pick) for pick in picks))
+
+        a, b, c, d = cgutils.unpack_tuple(builder, four)
+        pairs = [first + n for first in range(0, LANES, 4) for n in (0, 2, LANES, LANES + 2)]
+        sums = fold(fold(a, b, pairs, 1), fold(c, d, pairs, 1), pairs, 1)  # a, b, c and d in turns
+        while half := sums.type.count // 8 * 4:
+            sums = fold(sums, sums, list(range(half)), half)
+        builder.store(sums, address(builder, data, index, sums.type), align=1)
+
+    return types.void(array, types.intp, four), emitter(emit)
+
+
+def emit_prefetch(builder: Any, array: Any, index: Any) -> None:
+    prefetch_line(builder, address(builder, array, index, ir.IntType(8)))
+
+
+def prefetch_line(builder: Any, line: Any) -> None:
+    for_reading, second_cache, not_code = INT(0), INT(2), INT(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, second_cache, not_code)
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Typed:
+    return types.void(array, types.intp), emitter(emit_prefetch)
 
 
 @intrinsic
