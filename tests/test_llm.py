@@ -1,6 +1,7 @@
 """The Python interface."""
 
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ringattn import LLM, InputError, RingError
+from ringattn.engine.core import EngineCore
 from ringattn.models.decoder import Decoder
 from tests.helpers.engines import TOKEN_BYTES
 from tests.helpers.ranks import agreed, on_ranks
@@ -188,6 +190,24 @@ def test_kv_stays_sharded_and_a_follow_up_sends_none(llama):
         200,
         expected_greedy(llama, random_tokens(200) + PROMPT[:6], 5),
     )
+
+
+def test_many_threads_share_their_steps_and_one_thread_runs_them(llama, monkeypatch):
+    runners, step, ready = [], EngineCore.step, threading.Barrier(6)
+
+    def counted(core):
+        runners.append(threading.current_thread())
+        return step(core)
+
+    def answer(seed):
+        ready.wait()
+        return llm.generate(random_tokens(3, seed), max_tokens=60, ignore_eos=True).token_ids
+
+    monkeypatch.setattr(EngineCore, "step", counted)
+    with LLM(llama, **SMALL_STEPS) as llm, ThreadPoolExecutor(6) as pool:
+        answers = list(pool.map(answer, range(6)))
+    assert answers == [expected_greedy(llama, random_tokens(3, seed), 60) for seed in range(6)]
+    assert len(set(runners)) == 1 and len(runners) < 6 * 60 / 2
 
 
 def test_ranks_of_its_own_serve_several_threads(llama):

@@ -12,6 +12,7 @@ from ringattn.engine.executor import Executor
 from ringattn.engine.outputs import Completion, Delta, RequestOutput
 from ringattn.engine.progress import progress_bar
 from ringattn.engine.request import Request
+from ringattn.engine.step_thread import StepThread
 from ringattn.errors import InputError, RequestError, naming_item
 from ringattn.tokenizer.token_ids import TokenIds
 
@@ -19,11 +20,12 @@ T = TypeVar("T")
 
 
 class BlockingEngine:
-    """Several threads may call it. Whichever waits for a delta runs the next step, for all of them."""
+    """Several threads may call it. Steps run while any of them waits for a delta, and serve them all."""
 
     def __init__(self, executor: Executor) -> None:
         self.core = EngineCore(executor)
         self.lock = threading.RLock()
+        self._steps = StepThread()
         self._inboxes: dict[Request, deque[Delta]] = {}
         self._abandoned: deque[Request] = deque()
         # False within a call, so that an interrupt at any moment is noticed by the next.
@@ -57,9 +59,15 @@ class BlockingEngine:
         prefilled, done = dict.fromkeys(requests, 0), 0
         total = sum(len(request.prompt) for request in requests)
 
+        def step() -> None:
+            self.call(lambda: None if inbox else self._step())
+
         def receive() -> Delta:
             while not inbox:
-                self.call(lambda: None if inbox else self._step())
+                if self.lock._is_owned():  # type: ignore[attr-defined]  # so no other thread could step
+                    step()
+                else:
+                    self._steps.run(step)
             delta = inbox.popleft()
             if delta.error:
                 raise delta.error

@@ -12,6 +12,8 @@ from torch import Tensor
 
 log = logging.getLogger(__name__)
 
+_MOST_VARIANTS = 128  # of a compiled step. Each width has two, and a process may hold several models
+
 
 def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], weight, eps)
@@ -71,12 +73,23 @@ class Pointwise:
 
 def compile_pointwise(**settings: Any) -> Pointwise:
     def compiled(step: Callable[..., Any]) -> Callable[..., Any]:
-        # A length never seen before must not compile again. So shapes are dynamic, and views are
-        # detached, or the compiler would also depend on the shape of what they are views of.
-        function = torch.compile(step, dynamic=True, **settings)
-        return lambda *arguments: function(*(x.detach() if isinstance(x, Tensor) else x for x in arguments))
+        function, token_dim = torch.compile(step, dynamic=False, **settings), 1 if step is merge_ranks else 0
+
+        @torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS)
+        def call(*arguments: Any) -> Any:
+            return function(*(_any_length(x, token_dim) if isinstance(x, Tensor) else x for x in arguments))
+
+        return call
 
     return Pointwise(*map(compiled, vars(Pointwise()).values()))
+
+
+def _any_length(x: Tensor, token_dim: int) -> Tensor:
+    """A new number of tokens must not compile again. The other sizes stay fixed, for vector loads."""
+    x = x.detach()  # or the compiler would also depend on the shape of what it is a view of
+    if x.ndim > 1:  # not a weight
+        torch._dynamo.maybe_mark_dynamic(x, token_dim)
+    return x
 
 
 @cache

@@ -64,10 +64,10 @@ def test_torch_calls_on_meta_tensors(name, count, keys, causal):
 
 def test_a_wrong_or_absent_kernel_is_passed_over(pretend_cuda, monkeypatch, caplog):
     def base_two(*args, **kwargs):
-        out, lse = standins.flash3(*args, **kwargs)
+        out, lse, *_ = standins.flash3(*args, **kwargs)
         return out, lse * 1.4427
 
-    monkeypatch.setattr(sys.modules["flash_attn_interface"], "flash_attn_func", base_two)
+    monkeypatch.setattr(sys.modules["flash_attn_interface"], "flash_attn_with_kvcache", base_two)
     monkeypatch.setitem(sys.modules, "flash_attn.cute", None)
     assert choose("auto", CPU, torch.bfloat16, 4, 2, 16).name == "cudnn"
     assert "flash3 failed its check" in caplog.text

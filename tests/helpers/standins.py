@@ -33,9 +33,10 @@ def flash2(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, return_attn
     return (out, lse, None) if return_attn_probs else out
 
 
-def flash3(q, k, v, softmax_scale=None, causal=False, num_splits=1, return_attn_probs=False):
-    out, lse = _tokens_first(q, k, v, causal, softmax_scale, -torch.inf)
-    return (out, lse) if return_attn_probs else out
+def flash3(q, k_cache, v_cache, k=None, v=None, softmax_scale=None, causal=False, return_softmax_lse=False):
+    assert k is None and v is None
+    out, lse = _tokens_first(q, k_cache, v_cache, causal, softmax_scale, -torch.inf)
+    return (out, lse, None, None) if return_softmax_lse else out
 
 
 def flash4(q, k, v, qv=None, softmax_scale=None, causal=False, return_lse=False):
@@ -62,12 +63,12 @@ def aten_efficient(q, k, v, bias, wants_lse, dropout_p=0.0, is_causal=False, *, 
 
 
 def install(monkeypatch):
-    for module, function in (
-        ("flash_attn", flash2),
-        ("flash_attn_interface", flash3),
-        ("flash_attn.cute", flash4),
-    ):
-        monkeypatch.setitem(sys.modules, module, SimpleNamespace(flash_attn_func=function))
+    for module, functions in {
+        "flash_attn": {"flash_attn_func": flash2},
+        "flash_attn_interface": {"flash_attn_with_kvcache": flash3},
+        "flash_attn.cute": {"flash_attn_func": flash4},
+    }.items():
+        monkeypatch.setitem(sys.modules, module, SimpleNamespace(**functions))
     monkeypatch.setitem(sys.modules, "flash_attn_3", None)
     for name, function in (("flash", aten_flash), ("cudnn", aten_cudnn), ("efficient", aten_efficient)):
         monkeypatch.setattr(torch.ops.aten, f"_scaled_dot_product_{name}_attention", function)

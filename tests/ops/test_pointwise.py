@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ringattn.attention.backends.contract import NO_KEYS
 from ringattn.ops import pointwise, pointwise_numba
 
 DTYPES = st.sampled_from(pointwise_numba.DTYPES)
@@ -36,6 +37,17 @@ def test_rotate(tokens, pairs, dtype):
     pointwise.rotate(expected, cos.float(), sin.float(), 3)
     pointwise_numba.rotate(qkv, cos, sin, 3)
     torch.testing.assert_close(qkv, expected.to(dtype))
+
+
+@given(ranks=st.integers(1, 4), tokens=st.integers(1, 5), spread=st.sampled_from([1, 300]), dtype=DTYPES)
+def test_merge_ranks(ranks, tokens, spread, dtype):
+    torch.manual_seed(tokens)
+    partials = torch.randn(ranks, tokens, 3, 21)
+    partials[..., -1] *= spread
+    partials[0, 0, :, :-1], partials[0, 0, :, -1] = 0, NO_KEYS
+    torch.testing.assert_close(
+        pointwise_numba.merge_ranks(partials, dtype), pointwise.merge_ranks(partials, dtype)
+    )
 
 
 def test_what_is_not_finite_stays_so():

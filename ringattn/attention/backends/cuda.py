@@ -1,6 +1,8 @@
 """Adapters from the kernel contract to flash-attn and to torch's CUDA attention."""
 
+from collections.abc import Callable
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,12 +10,10 @@ from torch import Tensor
 from ringattn.attention.backends.contract import Attend, Kernel, heads_first
 
 
-def _flash_attn(module: str, lse_flag: str, **fixed: int) -> Attend:
-    function = import_module(module).flash_attn_func
-
+def _flash_attn(function: Callable[..., Any], lse_flag: str) -> Attend:
     def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         out, lse, *_ = function(
-            q[None], k[None], v[None], softmax_scale=scale, causal=causal, **{lse_flag: True}, **fixed
+            q[None], k[None], v[None], softmax_scale=scale, causal=causal, **{lse_flag: True}
         )
         return out[0], lse[0].T
 
@@ -21,20 +21,20 @@ def _flash_attn(module: str, lse_flag: str, **fixed: int) -> Attend:
 
 
 def flash2() -> Kernel:
-    return Kernel("flash2", _flash_attn("flash_attn", "return_attn_probs"))
+    return Kernel("flash2", _flash_attn(import_module("flash_attn").flash_attn_func, "return_attn_probs"))
 
 
 def flash3() -> Kernel:
-    # num_splits=0 lets it spread a long KV over the whole GPU when there are few queries.
     try:
-        attend = _flash_attn("flash_attn_3.flash_attn_interface", "return_attn_probs", num_splits=0)
+        interface = import_module("flash_attn_3.flash_attn_interface")
     except ImportError:
-        attend = _flash_attn("flash_attn_interface", "return_attn_probs", num_splits=0)
-    return Kernel("flash3", attend)
+        interface = import_module("flash_attn_interface")
+    # This call gives the lse in every release, and spreads a long KV over the GPU when there are few queries.
+    return Kernel("flash3", _flash_attn(interface.flash_attn_with_kvcache, "return_softmax_lse"))
 
 
 def flash4() -> Kernel:
-    many_queries = _flash_attn("flash_attn.cute", "return_lse")
+    many_queries = _flash_attn(import_module("flash_attn.cute").flash_attn_func, "return_lse")
 
     def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
         # It does not split the KV by itself, so a few queries would leave most of the GPU idle.
