@@ -49,18 +49,20 @@ class Parts:
 
         with LLM(**self.model(), kv_cache_memory="18GiB") as llm:
             say(f"{describe(self.device)}, torch {torch.__version__}")
-            tokens = tokens_of(self.model(), None, 128 * self.k - 64)
+            tokens = tokens_of(self.model(), None, 127 * self.k - 47)
             out = cold(llm, tokens, max_tokens=33)
-            say(f"First token at {len(tokens):,}: {out.ttft_s:.2f} s (target 9.5)")
-            say(f"Decode: {token_seconds(out) * 1000:.1f} ms a token (target 12)")
+            say(f"First token at {len(tokens):,}: {out.ttft_s:.2f} s")
+            say(f"Decode: {token_seconds(out) * 1000:.1f} ms a token")
             questions = [[*tokens, first] for first in range(32)]
             together = llm.generate(questions, max_tokens=33, ignore_eos=True)
             say(f"32 questions on it: {token_seconds(together[-1]) * 1000:.1f} ms a step")
+            checked = seconds(llm.generate, [[*tokens, 40, *range(7)]], max_tokens=1)
+            say(f"A step of 8 tokens, as with a whole draft: {checked * 1000:.1f} ms")
             self.profile("decode", llm.generate, tokens, max_tokens=9, ignore_eos=True)
-            for length in (77, self.k + 11, 19 * self.k + 3):
+            for length in (77, self.k + 11, 19 * self.k + 3, 59 * self.k - 9):
                 first, again = (cold(llm, tokens[:length], max_tokens=2).total_s for _ in range(2))
                 say(f"New length {length:,}: {first:.3f} s, and again {again:.3f} s")
-            self.profile("prefill at 32K", cold, llm, tokens[: 32 * self.k])
+            self.profile("prefill at 31K", cold, llm, tokens[: 31 * self.k + 5])
             peer = Transformers(self.model(), torch.bfloat16)
             say(f"Log-probabilities differ from transformers' by {peer.check(llm, tokens[:600]):.3f}")
         theirs = min(peer.first_token(tokens) for _ in range(2))
@@ -81,11 +83,12 @@ class Parts:
             pointwise_for(self.device, q.dtype),
             Encoding(q.dtype),
         )
-        plan = plan_whole(one_chunk(8 * len(q), 8), 3, 4 * len(q))
-        taken = self.best_seconds(ring.attend, q, plan, fetch_from(kv), 128**-0.5)
-        say(
-            f"{kernel.name}: {2 * q.numel() * 8 * len(q) / taken / 1e12:.3g} TFLOP/s with merges (target 600)"
-        )
+        for length in (64 * self.k, 59 * self.k - 9, 17 * self.k + 3):
+            layout = one_chunk(length, 8)
+            own, plan = q[: layout.size(3)], plan_whole(layout, 3, 4 * len(q))
+            taken = self.best_seconds(ring.attend, own, plan, fetch_from(kv), 128**-0.5)
+            rate = 2 * own.numel() * length / taken / 1e12
+            say(f"{kernel.name}, {length:,} tokens: {rate:.3g} TFLOP/s with merges")
 
     def kernels(self):
         q, kv = self.random(8 * self.k, 128 * self.k)
@@ -95,11 +98,13 @@ class Parts:
             except InputError as error:
                 say(str(error))
                 continue
-            rectangle = self.best_seconds(attend, q, *kv[: 4 * len(q)].unbind(1), False, 0.1)
-            square = self.best_seconds(attend, q, *kv[: len(q)].unbind(1), True, 0.1)
-            tera = q.numel() * len(q) / 1e12
-            rates = f"{16 * tera / rectangle:.3g} TFLOP/s full, {2 * tera / square:.3g} causal"
-            say(f"{name}: {rates}")
+            for n in (len(q), 7 * self.k + 1, 2 * self.k + 3):
+                rectangle = self.best_seconds(attend, q[:n], *kv[: 4 * n].unbind(1), False, 0.1)
+                square = self.best_seconds(attend, q[:n], *kv[:n].unbind(1), True, 0.1)
+                tera = q[:n].numel() * n / 1e12
+                say(
+                    f"{name}, {n:,} queries: {16 * tera / rectangle:.3g} TFLOP/s full, {2 * tera / square:.3g} causal"
+                )
 
         pool = kv.unflatten(0, (-1, 64))
         kernel, blocks = choose_paged_kernel(pool, Encoding(q.dtype), 32, 128), np.arange(len(pool))
@@ -130,7 +135,6 @@ class Parts:
             first = first or out
             rate = f"{first.ttft_s / out.ttft_s:.0%} of the resident rate"
             say(f"{name}: 256K in {out.ttft_s:.2f} s, {rate}; decode {token_seconds(out) * 1000:.1f} ms")
-        say("The target for offloading is 90%.")
 
     def sparse(self):
         """Random weights have no sparsity: blocks are chosen as ever, then a random tenth is imposed."""
@@ -147,12 +151,12 @@ class Parts:
         with mock.patch.object(sparse, "choose", imposed), LLM(**self.model(), **options) as llm:
             tokens = tokens_of(self.model(), None, 128 * self.k - 64)
             first, again = cold(llm, tokens), cold(llm, tokens)
-            say(f"At {len(tokens):,}: {first.ttft_s:.2f} s, and again {again.ttft_s:.2f} s (target 4.5)")
+            say(f"At {len(tokens):,}: {first.ttft_s:.2f} s, and again {again.ttft_s:.2f} s")
             say(f"The share of blocks, {again.blocks_kept:.1%}, is imposed: random weights have no sparsity")
             self.profile("sparse prefill at 64K", cold, llm, tokens[: 64 * self.k])
 
     def tests(self):
-        self.command("pytest", "-q", "--tb=short", "tests/test_gpu.py", shown=slice(-8, None))
+        self.command("pytest", "-v", "--tb=short", "tests/test_gpu.py", shown=slice(-8, None))
 
     def scaling(self):
         flags = [
@@ -165,14 +169,22 @@ class Parts:
             self.command("ringattn", "bench", *flags, *split, "--measure=prefill", "--measure=decode")
 
     def command(self, *args, shown=slice(None)):
-        done = subprocess.run([sys.executable, "-m", *args], stdout=subprocess.PIPE, text=True)
-        print(done.stdout)
-        say("\n".join(done.stdout.splitlines()[shown]))
-        done.check_returncode()
+        """Its output is passed on as it comes, so that the log shows where a part ran out of time."""
+        lines = []
+        with subprocess.Popen(
+            [sys.executable, "-u", "-m", *args], stdout=subprocess.PIPE, text=True
+        ) as process:
+            for line in process.stdout:
+                print(line, end="")
+                lines.append(line)
+        say("".join(lines[shown]))
+        assert process.returncode == 0
 
     def random(self, queries, keys):
-        shapes = (queries, 32, 128), (keys, 2, 8, 128)
-        return [torch.randn(shape, device=self.device, dtype=torch.bfloat16) for shape in shapes]
+        """With the strides that the model uses."""
+        shapes = (queries, 48, 128), (keys, 2, 8, 128)
+        qkv, kv = (torch.randn(shape, device=self.device, dtype=torch.bfloat16) for shape in shapes)
+        return qkv[:, :32], kv
 
     def best_seconds(self, function, *args):
         def ten_times():

@@ -71,15 +71,13 @@ class Ring:
         if selection:
             yield slice(None), *selection.attend(q, kv, hop.keys, scale)
             return
-        for queries, all_keys, mask in hop.tiles:
-            rows = slice(queries.start, queries.stop)
-            for keys in self.kernel.cut(len(queries), all_keys) if mask is Mask.FULL else [all_keys]:
-                k, v = kv[keys.start : keys.stop].unbind(1)
-                if mask is Mask.MIRRORED:  # read backwards, it is a causal square
-                    out, lse = self.kernel.attend(q[rows].flip(0), k.flip(0), v.flip(0), True, scale)
-                    yield rows, out.flip(0), lse.flip(0)
-                else:
-                    yield rows, *self.kernel.attend(q[rows], k, v, mask is Mask.CAUSAL, scale)
+        for queries, keys, mask in hop.tiles:
+            rows, (k, v) = slice(queries.start, queries.stop), kv[keys.start : keys.stop].unbind(1)
+            if mask is Mask.MIRRORED:  # read backwards, it is a causal square
+                out, lse = self.kernel.attend(q[rows].flip(0), k.flip(0), v.flip(0), True, scale)
+                yield rows, out.flip(0), lse.flip(0)
+            else:
+                yield rows, *self.kernel.attend(q[rows], k, v, mask is Mask.CAUSAL, scale)
 
     def _merged(self, partial: Partial | None, q: Tensor, rows: slice, out: Tensor, lse: Tensor) -> Partial:
         if partial is None and len(out) == len(q):

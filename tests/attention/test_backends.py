@@ -25,7 +25,7 @@ choose = choice.choose_kernel.__wrapped__
 def pretend_cuda(monkeypatch, llama):  # transformers must look for flash-attn before it seems to be there
     standins.install(monkeypatch)
     monkeypatch.setattr(choice, "candidates", lambda device, dtype: CUDA_KERNELS)
-    monkeypatch.setitem(choice.LOADERS, "cudnn", partial(cuda.cudnn, (256, 128), (512, 256, 128)))
+    monkeypatch.setitem(choice.LOADERS, "cudnn", partial(cuda.cudnn, 256))
     monkeypatch.setattr("ringattn.engine.startup.choose_kernel", choose)
 
 

@@ -1,6 +1,7 @@
 """Takes the best dense or sparse kernel that is present and proves itself against the reference."""
 
 import logging
+import warnings
 from functools import cache
 
 import torch
@@ -53,7 +54,9 @@ def choose_kernel(
     for name in names if wanted == "auto" else [wanted]:
         try:
             kernel = LOADERS[name]()
-            prove(kernel, device, dtype, heads, kv_heads, dim)
+            with warnings.catch_warnings():  # torch tells, once, of the setting that `cuda.cudnn` makes
+                warnings.filterwarnings("ignore", cuda.PLAN_BY_BUCKET)
+                prove(kernel, device, dtype, heads, kv_heads, dim)
             return kernel
         except ImportError:
             failures.append(f"{name} is not installed")
@@ -70,9 +73,7 @@ def prove(
 
     Planned shapes are run too, so that no request waits for a plan.
     """
-    shapes = [(1, 521, False), (259, 67, False), (131, 131, True)]
-    shapes += [(count, keys, False) for count in kernel.planned_queries for keys in kernel.planned_keys]
-    shapes += [(count, count, True) for count in kernel.planned_queries]
+    shapes = [(1, 521, False), (259, 67, False), (131, 131, True), *kernel.planned]
     generator = torch.Generator(device).manual_seed(0)
     for count, keys, causal in shapes:
         q, k, v = _operands(count, keys, heads, kv_heads, dim, dtype, generator)

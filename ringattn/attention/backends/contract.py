@@ -44,24 +44,17 @@ class Blocks(NamedTuple):
 SparseAttend = Callable[[Tensor, Tensor, Tensor, float, Blocks], tuple[Tensor, Tensor]]  # as `Attend`
 
 
+class Shape(NamedTuple):
+    queries: int
+    keys: int
+    causal: bool
+
+
 @dataclass(frozen=True)
 class Kernel:
     name: str
     attend: Attend
-    # Lengths for which the kernel keeps a plan, longest first. Rectangles are cut to fit them.
-    planned_queries: tuple[int, ...] = ()
-    planned_keys: tuple[int, ...] = ()
-
-    def cut(self, queries: int, keys: range) -> list[range]:
-        pieces = []
-        if queries in self.planned_queries:
-            for length in self.planned_keys:
-                while len(keys) > length:
-                    pieces.append(keys[:length])
-                    keys = keys[length:]
-                if len(keys) == length:
-                    break
-        return [*pieces, keys]
+    planned: tuple[Shape, ...] = ()  # to run at start-up, since the kernel makes a plan for each
 
 
 def reference(

@@ -1,5 +1,6 @@
 """Adapters from the kernel contract to flash-attn and to torch's CUDA attention."""
 
+import os
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ringattn.attention.backends.contract import Attend, Kernel, heads_first
+from ringattn.attention.backends.contract import Attend, Kernel, Shape, heads_first
+
+PLAN_BY_BUCKET = "TORCH_CUDNN_SDPA_AVOID_RECOMPILE"
 
 
 def _flash_attn(function: Callable[..., Any], lse_flag: str) -> Attend:
@@ -54,20 +57,36 @@ def torch_flash() -> Kernel:
     return Kernel("torch-flash", _torch_flash)
 
 
-def cudnn(
-    query_lengths: tuple[int, ...] = (8192, 4096), key_lengths: tuple[int, ...] = (32768, 8192, 4096)
-) -> Kernel:
-    """cuDNN builds a plan for each new shape, so it gets those of whole chunks; flash takes the rest."""
+def cudnn(chunk: int = 8192) -> Kernel:
+    """cuDNN takes 40 ms to plan a new shape. Those of whole chunks have a plan each, and are read in place.
+
+    Ragged shapes share one plan for each power of two, for which torch needs contiguous operands.
+    The smallest go to flash, which is as fast there.
+    """
+    os.environ.setdefault(PLAN_BY_BUCKET, "1")  # torch reads it at the process's first cuDNN attention
+    whole = [Shape(n, m, False) for n in (chunk, chunk // 2) for m in (4 * chunk, chunk, chunk // 2)]
+    whole += [Shape(n, n, True) for n in (chunk, chunk // 2)]
+
+    def is_large(n: int, m: int) -> bool:
+        n, m = 1 << (n - 1).bit_length(), 1 << (m - 1).bit_length()
+        return n > chunk // 32 and m > chunk // 128 and n * m > (chunk // 8) ** 2
 
     def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
-        if len(q) not in query_lengths or len(k) not in key_lengths:
+        if not is_large(len(q), len(k)):
             return _torch_flash(q, k, v, causal, scale)
+        if (len(q), len(k), causal) not in whole:
+            q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
             heads_first(q), heads_first(k), heads_first(v), None, True, 0.0, causal, False, scale=scale
         )
         return out[0].transpose(0, 1), lse[0].flatten(1).T  # lse is [1, heads, n, 1]
 
-    return Kernel("cudnn", attend, query_lengths, key_lengths)
+    shortest = [2**power + 1 for power in range((2 * chunk).bit_length())]  # of each bucket
+    ragged = [Shape(n, m, False) for n in shortest for m in shortest if n < chunk and is_large(n, m)]
+    ragged += [Shape(n, n, True) for n, m, _ in ragged if n == m]
+    # These prove that a plan also serves longer operands than it was made for.
+    ragged += [Shape(chunk - 1, 4 * chunk - 1, False), Shape(chunk - 1, chunk - 1, True)]
+    return Kernel("cudnn", attend, (*whole, *ragged))
 
 
 def _efficient(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
