@@ -102,9 +102,8 @@ class Parts:
                 rectangle = self.best_seconds(attend, q[:n], *kv[: 4 * n].unbind(1), False, 0.1)
                 square = self.best_seconds(attend, q[:n], *kv[:n].unbind(1), True, 0.1)
                 tera = q[:n].numel() * n / 1e12
-                say(
-                    f"{name}, {n:,} queries: {16 * tera / rectangle:.3g} TFLOP/s full, {2 * tera / square:.3g} causal"
-                )
+                rates = f"{16 * tera / rectangle:.3g} TFLOP/s full, {2 * tera / square:.3g} causal"
+                say(f"{name}, {n:,} queries: {rates}")
 
         pool = kv.unflatten(0, (-1, 64))
         kernel, blocks = choose_paged_kernel(pool, Encoding(q.dtype), 32, 128), np.arange(len(pool))
