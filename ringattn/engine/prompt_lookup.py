@@ -43,7 +43,8 @@ class PromptLookup:
             if in_tail >= length:
                 length, source = in_tail, len(tokens.head) + tail_source
         count = max(0, length - self._needed)
-        self._draft, self._source = tokens.between(source, source + count).tolist(), source
+        # A copy that reaches the sequence's end goes on with what it has copied.
+        self._draft, self._source = np.resize(tokens.between(source, source + count), count).tolist(), source
         return self._draft
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 log = logging.getLogger(__name__)
 
+_USUAL_TOKENS = 8192  # the compiler sizes its blocks for this many, and not for the first call's few
 _MOST_VARIANTS = 128  # of a compiled step. Each width has two, and a process may hold several models
 
 
@@ -87,8 +88,8 @@ def compile_pointwise(**settings: Any) -> Pointwise:
 def _any_length(x: Tensor, token_dim: int) -> Tensor:
     """A new number of tokens must not compile again. The other sizes stay fixed, for vector loads."""
     x = x.detach()  # or the compiler would also depend on the shape of what it is a view of
-    if x.ndim > 1:  # not a weight
-        torch._dynamo.maybe_mark_dynamic(x, token_dim)
+    if x.ndim > 1 and x.shape[token_dim] > 1:  # not a weight, and one token has kernels of its own
+        torch._dynamo.mark_dynamic(x, token_dim, hint_override=_USUAL_TOKENS)
     return x
 
 
@@ -110,7 +111,8 @@ def pointwise_for(device: torch.device, dtype: torch.dtype) -> Pointwise:
 
 def _fused(device: torch.device, dtype: torch.dtype) -> Pointwise:
     if device.type == "cuda":
-        return compile_pointwise(options={"online_softmax": False})  # it warns of a softmax over few ranks
+        # The one warns of a softmax over few ranks, and the other would tune on the first call's few tokens.
+        return compile_pointwise(options={"online_softmax": False, "triton.autotune_pointwise": False})
     from ringattn.ops import pointwise_numba  # here, since a GPU's host need not have numba
 
     if dtype not in pointwise_numba.DTYPES:

@@ -42,7 +42,7 @@ def test_nearly_all_work_reaches_cudnn_at_any_length_and_needs_no_new_plan(ranks
         return q, q
 
     monkeypatch.setenv(cuda.PLAN_BY_BUCKET, "1")
-    monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_cudnn_attention", cudnn)
+    monkeypatch.setattr(torch, "_scaled_dot_product_cudnn_attention", cudnn)
     monkeypatch.setattr(cuda, "_torch_flash", lambda *_: None)
     kernel = cuda.cudnn()
 

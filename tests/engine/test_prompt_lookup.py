@@ -48,7 +48,7 @@ def test_a_draft_is_what_followed_the_same_tokens_before(head, tail, steps):
     for new, most in steps:
         answer += new[:4]
         draft, tokens = lookup.draft(answer, most), head + tail + answer
-        assert len(draft) <= most and (not draft or bytes(tokens[-3:] + draft) in bytes(tokens))
+        assert len(draft) <= most and (not draft or bytes(tokens[-3:] + draft) in bytes(tokens + draft[:-1]))
 
 
 def quoting(answer, logits):

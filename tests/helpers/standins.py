@@ -70,8 +70,9 @@ def install(monkeypatch):
     }.items():
         monkeypatch.setitem(sys.modules, module, SimpleNamespace(**functions))
     monkeypatch.setitem(sys.modules, "flash_attn_3", None)
-    for name, function in (("flash", aten_flash), ("cudnn", aten_cudnn), ("efficient", aten_efficient)):
+    for name, function in (("flash", aten_flash), ("efficient", aten_efficient)):
         monkeypatch.setattr(torch.ops.aten, f"_scaled_dot_product_{name}_attention", function)
+    monkeypatch.setattr(torch, "_scaled_dot_product_cudnn_attention", aten_cudnn)
 
 
 class Graph(TorchDispatchMode):

@@ -76,7 +76,7 @@ def cudnn(chunk: int = 8192) -> Kernel:
             return _torch_flash(q, k, v, causal, scale)
         if (len(q), len(k), causal) not in whole:
             q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-        out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        out, lse, *_ = torch._scaled_dot_product_cudnn_attention(
             heads_first(q), heads_first(k), heads_first(v), None, True, 0.0, causal, False, scale=scale
         )
         return out[0].transpose(0, 1), lse[0].flatten(1).T  # lse is [1, heads, n, 1]
