@@ -3,12 +3,11 @@
 import argparse
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
 
-from benchmarks.common import dummy_model
+from benchmarks.common import cap_data, dummy_model
 
 # Nearly all of its memory is KV: 64 KiB a token and layer.
 KV_HEAVY = {"vocab_size": 256, "hidden_size": 16, "intermediate_size": 16, "head_dim": 256}
@@ -21,7 +20,7 @@ def capped(cap, job, *args):
     """A job's result, from a process of its own. Its workers inherit the cap."""
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks.capacity", "--job", json.dumps([job, *args])],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap)),
+        preexec_fn=cap_data(cap),
         env=os.environ | {"OMP_NUM_THREADS": "1"},
         stdout=subprocess.PIPE,
         check=True,
@@ -73,7 +72,7 @@ def transformers_longest(folder, most):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cap-mib", type=int, default=1440)
+    parser.add_argument("--cap-mib", type=int, default=1280, help="beyond what importing torch takes")
     parser.add_argument("--job", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.job:

@@ -1,8 +1,12 @@
 """What the benchmarks share: models, prompts, and how a figure is printed."""
 
 import json
+import resource
 import statistics
+import subprocess
+import sys
 import time
+from functools import cache
 from itertools import cycle, islice
 from pathlib import Path
 from random import Random
@@ -65,6 +69,19 @@ def tokens_of(options, file, count):
     if not processor.tokenizer:
         return Random(0).choices(range(processor.config.arch.vocab_size), k=count)
     return list(islice(cycle(processor.tokenizer.encode(text_of(file))), count))
+
+
+@cache
+def torch_data_bytes():
+    """What importing torch takes of a cap on a process's data. Its CUDA build takes 500 MiB more."""
+    code = "import torch; print(open('/proc/self/status').read().split('VmData:')[1].split()[0])"
+    return 1024 * int(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def cap_data(beyond_torch):
+    """A `preexec_fn` that caps a process's data, and that of each process that it starts."""
+    cap = torch_data_bytes() + beyond_torch
+    return lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 
 
 def seconds(function, *args, **kwargs):

@@ -1,7 +1,6 @@
 """What the costliest inputs do to the service's other clients, under a cap on its memory."""
 
 import argparse
-import resource
 import threading
 import time
 from collections import Counter
@@ -9,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.common import SMOL, seconds
+from benchmarks.common import SMOL, cap_data, seconds
 from benchmarks.costly_bodies import COSTLY, WINDOW
 from benchmarks.serving import Server
 
@@ -63,7 +62,7 @@ def main():
     parser.add_argument("--ranks", type=int, default=2)
     flags = ["--model", SMOL, "--ranks", parser.parse_args().ranks, "--kv-cache-memory=300MiB"]
     flags += ["--allow-extrapolation", "--max-model-len", WINDOW]
-    with Server(*flags, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))) as server:
+    with Server(*flags, preexec_fn=cap_data(CAP)) as server:
         for name, make in COSTLY.items():
             report(server, name, [make()])
         report(server, "all, twice, at once", [make() for make in COSTLY.values()] * 2)

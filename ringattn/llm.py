@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, overload
 
 from ringattn.config.engine import EngineOptions
 from ringattn.config.sampling import SamplingOptions
@@ -23,7 +23,6 @@ from ringattn.tokenizer.chat_template import Message
 from ringattn.tokenizer.inputs import Prompt
 from ringattn.tokenizer.token_ids import TokenIds
 
-T = TypeVar("T")
 Conversation = Sequence[Message]
 
 
@@ -228,7 +227,7 @@ class LLM:
         result = self._on_rank_0(complete)
         return [Completion(**facts) for facts in result] if isinstance(result, list) else Completion(**result)
 
-    def _on_rank_0(self, call: Callable[[], T]) -> T:
+    def _on_rank_0[T](self, call: Callable[[], T]) -> T:
         """Runs `call` on rank 0 while the others serve it. Its result, or its error, reaches them all."""
         executor = self._executor
         if self.rank:

@@ -1,5 +1,6 @@
 import logging
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -7,10 +8,20 @@ import torch
 from hypothesis import settings
 
 from ringattn.cli import main
+from tests.helpers.processes import ROOT
 from tests.helpers.tiny import add_sentencepiece_tokenizer, add_tokenizer, add_tokenizer_model, make_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    """Fills numba's cache before parallel workers start. Else each of their ranks would compile the same."""
+    if session.config.getoption("numprocesses", None) and not torch.cuda.is_available():
+        command = [sys.executable, "-m", "tests.helpers.compile_kernels"]
+        jobs = [subprocess.Popen([*command, dtype], cwd=ROOT) for dtype in ("float32", "bfloat16")]
+        for job in jobs:
+            job.wait()
 
 
 def pytest_runtest_setup(item):

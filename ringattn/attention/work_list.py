@@ -7,20 +7,19 @@ its rows, and a row's partials are then merged.
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Array = TypeVar("Array")  # int32: numpy's on the host, a tensor on the device
 Ints = NDArray[np.integer]
 
 ITEM_FIELDS = 5
 _LEAST_KEYS = 256  # a run is not split into shorter pieces, whose partials would cost more than their keys
 
 
-class WorkList(NamedTuple, Generic[Array]):
-    """Any array may be padded with zeros, which stand for no work."""
+class WorkList[Array](NamedTuple):
+    """Of int32: numpy's on the host, tensors on the device. Any may be padded with zeros, for no work."""
 
     items: Array  # flat [items, ITEM_FIELDS]: first row, rows, first entry, entries, first partial
     pages: Array  # [entries]: a page's number in the pool

@@ -96,9 +96,11 @@ class Checkpoint:
         return content
 
     def _download(self, patterns: list[str], shown: bool) -> None:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import constants, snapshot_download
         from huggingface_hub.utils import disable_progress_bars
 
+        # Its HTTP client overflows on a timeout of years, with which some hosts mean "never".
+        constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
         try:
             with nullcontext() if shown else disable_progress_bars():
                 folder = snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,8 +11,6 @@ from torch import Tensor
 
 from ringattn.distributed.groups import Membership, gloo_group, nccl_group, wait_for
 from ringattn.distributed.shared_memory import SLOT_BYTES, SharedMemory
-
-T = TypeVar("T")
 
 
 class Transport:
@@ -103,7 +101,7 @@ class Transport:
         self._timing(wait_for, self._group.allreduce([total]), self._on_host)
         return total.to(tensor.device)
 
-    def _timing(self, wait: Callable[..., T], *arguments: Any) -> T:
+    def _timing[T](self, wait: Callable[..., T], *arguments: Any) -> T:
         if not self.timed:
             return wait(*arguments)
         if not self._on_host:

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any
 
 from ringattn.config.sampling import SamplingOptions
 from ringattn.engine.core import EngineCore, ForwardInterrupted
@@ -15,8 +15,6 @@ from ringattn.engine.request import Request
 from ringattn.engine.step_thread import StepThread
 from ringattn.errors import InputError, RequestError, naming_item
 from ringattn.tokenizer.token_ids import TokenIds
-
-T = TypeVar("T")
 
 
 class BlockingEngine:
@@ -33,7 +31,7 @@ class BlockingEngine:
         if executor.runner.device.type == "cuda":
             self.warm_up()
 
-    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+    def call[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """Runs `function`, which may use the core, between two steps."""
         with self.lock:
             was_in_order, self._in_order = self._in_order, False

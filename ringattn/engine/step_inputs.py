@@ -1,20 +1,20 @@
 """What the decoder needs of a step besides its attention: built on the host, and sent in one copy."""
 
 from collections.abc import Sequence
-from typing import Generic, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ringattn.attention.work_list import Array, Ints
+from ringattn.attention.work_list import Ints
 from ringattn.engine.commands import Append
 from ringattn.kv_cache.pool import PagePool, Writes
 from ringattn.models import rope
 from ringattn.models.decoder import Attention, Decoder
 
 
-class StepInputs(NamedTuple, Generic[Array]):
+class StepInputs[Array](NamedTuple):
     tokens: Array
     angles: Array  # the bits of fp32 [tokens, rotary_dim / 2]
     write_pages: Array

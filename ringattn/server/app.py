@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import FastAPI
 from fastapi import Request as Connection
@@ -37,9 +37,6 @@ from ringattn.server.protocol import (
 )
 from ringattn.server.responses import Answer, json_response, until_gone
 
-B = TypeVar("B", CompletionBody, ChatBody, DocumentBody, TokenizeBody)
-T = TypeVar("T")
-
 _MAY_STREAM: Any = {200: {"content": {"text/event-stream": {}}}}
 _SCHEMAS = "#/components/schemas/{model}"
 # Threads for bodies of up to so many bytes. Few large ones take memory at once, and small ones pass them.
@@ -66,7 +63,9 @@ def build_app(engine: AsyncEngine, store: DocumentStore, options: ServeOptions) 
             message = f"The model {wanted!r:.100} is not served here, only {name!r}."
             raise ApiError(404, message, "model_not_found", "model")
 
-    async def take_in(connection: Connection, kind: type[B], work: Callable[[B], T]) -> T:
+    async def take_in[B: (CompletionBody, ChatBody, DocumentBody, TokenizeBody), T](
+        connection: Connection, kind: type[B], work: Callable[[B], T]
+    ) -> T:
         """FastAPI would parse the body on the server's thread, and keep it until the reply has been sent."""
         # Joined only when its turn comes: the heap would keep the pieces' memory beside each waiting body.
         pieces = [piece async for piece in connection.stream()]
@@ -150,7 +149,7 @@ def build_app(engine: AsyncEngine, store: DocumentStore, options: ServeOptions) 
     return app
 
 
-async def _unless_gone(connection: Connection, job: Future[T]) -> T:
+async def _unless_gone[T](connection: Connection, job: Future[T]) -> T:
     """If the client leaves first, a job that has not begun never runs."""
     result, gone = asyncio.wrap_future(job), asyncio.create_task(until_gone(connection))
     either: list[asyncio.Future[Any]] = [result, gone]

@@ -1,13 +1,11 @@
 """From a body's bytes to its checked fields. The parser holds the GIL, so its work is bounded beforehand."""
 
 import json
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from ringattn.server.errors import ApiError
-
-B = TypeVar("B", bound=BaseModel)
 
 _MOST_VALUES = 250_000  # strings, lists and objects
 _MOST_DIGITS = 400  # of a number, whose cost grows with their square
@@ -16,7 +14,7 @@ _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 NOT_JSON = "The body must be a JSON object, sent with Content-Type: application/json."
 
 
-def parse(data: bytes, kind: type[B], most_tokens: int) -> B:
+def parse[B: BaseModel](data: bytes, kind: type[B], most_tokens: int) -> B:
     _check_size(data, most_tokens)
     try:
         fields = json.loads(data.decode("utf-8-sig"))

@@ -147,11 +147,9 @@ def test_offloading_is_exact_and_keeps_both_budgets(llama, resident):
     assert scores == approx(expected_scores(llama, prompts[0]), abs=1e-3)
 
 
-@pytest.mark.skipif(
-    sys.platform != "linux" or torch.version.cuda, reason="the cap suits Linux and torch for CPU"
-)
+@pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
 def test_four_ranks_finish_what_one_refuses_under_a_memory_cap(tmp_path):
-    options, cap = dummy_model(tmp_path, **KV_HEAVY, num_hidden_layers=32) | STEPS, 900 * 2**20
+    options, cap = dummy_model(tmp_path, **KV_HEAVY, num_hidden_layers=32) | STEPS, 740 * 2**20
     assert "Use more ranks" in capped(cap, "fill", options, 300)["refusal"]
     assert capped(cap, "fill", options | {"ranks": 4}, 300)["length"] == 300
 

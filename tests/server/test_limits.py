@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import resource
 import socket
 import sys
 from contextlib import ExitStack
@@ -14,6 +13,7 @@ import pytest
 from pytest import approx
 from transformers import AutoTokenizer
 
+from benchmarks.common import cap_data
 from benchmarks.costly_bodies import COSTLY, WINDOW
 from benchmarks.serving import Server
 from ringattn.config.server import ServeOptions
@@ -23,7 +23,7 @@ from ringattn.tools.haystack import village_sentences
 from tests.helpers.processes import ENVIRONMENT, wait_for
 from tests.helpers.tiny import add_tokenizer, expected_scores, make_model, random_tokens
 
-CAP = 3 * 2**29
+CAP = 1376 * 2**20
 
 
 @pytest.fixture(scope="module")
@@ -33,13 +33,10 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
-
     # Each thread's stack counts against the cap, and these libraries would start one for each core.
     threads = dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "RAYON_NUM_THREADS"), "2")
     flags = ["--model", model, "--device=cpu", "--kv-cache-memory=16MiB"]
-    with Server(*flags, env=ENVIRONMENT | threads, preexec_fn=cap) as opened:
+    with Server(*flags, env=ENVIRONMENT | threads, preexec_fn=cap_data(CAP)) as opened:
         yield opened
         assert "Traceback" not in opened.log
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numba
 import numpy as np
 import torch
+from numba.np.ufunc import parallel
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -112,6 +113,8 @@ def _operand(dtype: torch.dtype, dim: int) -> NDArray:
         raise NotImplementedError(f"it needs a head size of at least {vectors.LANES}")
     if dtype == torch.float16 and not vectors.LOADS_FLOAT16:
         raise NotImplementedError("this CPU has no instructions for float16")
+    # numba's own lock is a named semaphore. It starts a helper process, which warns when a rank is killed.
+    parallel._backend_init_process_lock = threading.RLock()
     threads = torch.get_num_threads()
     numba.get_num_threads()  # starts numba's threads, which changes the setting that it shares with torch
     torch.set_num_threads(threads)
