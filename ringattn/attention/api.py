@@ -63,10 +63,15 @@ def ring_attention(
         and k.shape == v.shape
         and q.dtype == k.dtype == v.dtype
         and (q.shape[:2], q.shape[3]) == (k.shape[:2], k.shape[3])
+        and 0 not in (q.shape[0], *q.shape[2:], k.shape[2])
         and q.shape[2] % k.shape[2] == 0
     )
     # The batch joins the heads: [tokens, batch * heads, dim].
-    kv = torch.stack((k.transpose(0, 1), v.transpose(0, 1)), 1).flatten(2, 3) if fits else q.flatten()
+    kv = (
+        torch.stack((k.transpose(0, 1), v.transpose(0, 1)), 1).flatten(2, 3).contiguous()
+        if fits
+        else q.flatten()
+    )
     layout = _agreed_layout(kv, fits, transport)
     queries = q.detach().transpose(0, 1).flatten(1, 2).contiguous()
 
@@ -74,7 +79,7 @@ def ring_attention(
     kernel = choose_kernel(backend, q.device, q.dtype, q.shape[2], k.shape[2], q.shape[3])
     ring = Ring(transport, kernel, pointwise_for(q.device, q.dtype), Encoding(q.dtype))
     out = ring.attend(queries, plan, fetch_from(kv), scale or q.shape[3] ** -0.5)
-    return out.unflatten(1, (q.shape[0], q.shape[2])).transpose(0, 1)
+    return out.contiguous().unflatten(1, (q.shape[0], q.shape[2])).transpose(0, 1)
 
 
 def _positions(layout: Layout, rank: int) -> Tensor:
@@ -88,7 +93,7 @@ def _agreed_layout(rows: Tensor, fits: bool, transport: Transport) -> Layout:
     if not all(fitting):
         raise InputError(
             "q must be [batch, tokens, heads, dim], and k and v [batch, tokens, kv_heads, dim], "
-            "all of one dtype, with heads a multiple of kv_heads."
+            "all of one dtype, with heads a multiple of kv_heads. Only tokens may be 0."
         )
     layout = one_chunk(sum(counts), transport.size)
     if counts != [layout.size(rank) for rank in range(transport.size)] or len(set(widths)) > 1:

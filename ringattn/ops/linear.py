@@ -12,7 +12,7 @@ Linear = Callable[[Tensor], Tensor]
 
 
 def make_linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
-    """`weight` may be a view. CUDA reads it in place, and a CPU keeps a packed copy."""
+    """`weight` may be a view. It is read in place, except by oneDNN, which keeps a packed copy."""
     if weight.is_cpu and has_onednn(weight.dtype):
         # Packed once here; F.linear would repack the weight on every call.
         packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())

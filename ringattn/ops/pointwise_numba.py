@@ -19,12 +19,14 @@ DTYPES = (torch.float32, torch.bfloat16)
 
 
 def add_norm(residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    assert residual.dtype == update.dtype == weight.dtype and residual.shape == update.shape
     total, normed = torch.empty_like(residual), torch.empty_like(residual)
     _add_norm(_addresses(residual, update, weight, total, normed), *residual.shape, eps, LIKE[residual.dtype])
     return total, normed
 
 
 def rotate(qkv: Tensor, cos: Tensor, sin: Tensor, heads: int) -> None:
+    assert qkv.dtype == cos.dtype == sin.dtype
     _rotate(_addresses(qkv, cos, sin), tuple(qkv.shape), cos.shape[2], heads, LIKE[qkv.dtype])
 
 
@@ -112,13 +114,27 @@ def _merge_ranks(addresses: tuple, ranks: int, rows: int, dim: int, fp32: NDArra
     )
     total = np.empty(dim + 1, np.float32)
     for row in range(rows):
-        add_partials(partials[:, row], total)
+        _add_partials(partials[:, row], total)
         for channel in range(dim):
             out[row, channel] = _narrow(total[channel], out)
 
 
+@njit(cache=True, nogil=True)
+def merge_partials(
+    results: NDArray, partials: NDArray, spans: NDArray, no_keys: float, merged: NDArray
+) -> None:
+    """Each query's `partials` among `results`, into `merged` [queries, heads, dim + 1]."""
+    for query in range(len(merged)):
+        own = results[partials[spans[2 * query] : spans[2 * query] + spans[2 * query + 1]]]
+        for head in range(merged.shape[1]):
+            if len(own):
+                _add_partials(own[:, head], merged[query, head])
+            else:
+                merged[query, head, :-1], merged[query, head, -1] = 0, no_keys
+
+
 @njit(error_model="numpy")
-def add_partials(partials: NDArray, total: NDArray) -> None:
+def _add_partials(partials: NDArray, total: NDArray) -> None:
     """[partials, dim + 1], each an output and then its log-sum-exp, into `total`. There is at least one."""
     peak, weights = partials[:, -1].max(), np.float32(0)
     total[:] = 0

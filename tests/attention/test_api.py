@@ -1,5 +1,7 @@
 """The bare operation on real ranks, against attention with a full score matrix."""
 
+from itertools import permutations
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -51,3 +53,21 @@ def test_a_mistake_on_one_rank_is_raised_on_all():
 
 def test_works_without_a_process_group():
     assert error_against_sdpa(40) < 1e-4
+
+
+@pytest.mark.parametrize(("batch", "kv_heads"), [(1, 2), (2, 1)])
+def test_any_layout_in_memory_gives_the_same_dense_result(batch, kv_heads):
+    tensors = [torch.randn(batch, 37, heads, 16) for heads in (4, kv_heads, kv_heads)]
+    expected = ring_attention(*tensors)
+    assert expected.transpose(0, 1).is_contiguous()
+    for order in permutations(range(4)):
+        q, k, v = (torch.empty_permuted(x.shape, order).copy_(x) for x in tensors)
+        torch.testing.assert_close(ring_attention(q, k, v), expected)
+
+
+def test_float64_works_and_an_empty_batch_is_refused():
+    x = torch.randn(1, 37, 2, 16)
+    wide = ring_attention(x.double(), x.double(), x.double(), window=9)
+    torch.testing.assert_close(wide.float(), ring_attention(x, x, x, window=9))
+    with pytest.raises(InputError, match="Only tokens may be 0"):
+        ring_attention(x[:0], x[:0], x[:0])

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ringattn.attention.backends import flash_numba, products, vectors
-from ringattn.attention.backends.contract import OWN_BLOCK, Blocks
+from ringattn.attention.backends.contract import NO_KEYS, OWN_BLOCK, Blocks
 from ringattn.attention.backends.flash_numba import NEVER
 from ringattn.attention.backends.paged import NO_WINDOW, PagedKernel
 from ringattn.attention.work_list import ITEM_FIELDS, Split, WorkList
 from ringattn.ops.addresses import LIKE
+from ringattn.ops.pointwise_numba import merge_partials
 
 _TASK_ROWS = 512  # enough to repay the packing of a tile
 _ITEMS_A_THREAD = 2
@@ -56,7 +57,7 @@ def sparse(q: Tensor, k: Tensor, v: Tensor, scale: float, blocks: Blocks) -> tup
 
 def _attend_once(q: Tensor, k: Tensor, v: Tensor, lists: tuple, scale: float) -> tuple[Tensor, Tensor]:
     """For items that give each query one result."""
-    assert k.stride() == v.stride()
+    assert k.stride() == v.stride() and k.dtype == v.dtype
     work = _Work(*(np.ascontiguousarray(numbers, np.int32) for numbers in lists))
     results = torch.from_numpy(_run(q, k, v.data_ptr(), work, None, scale, len(q)))
     return results[..., :-1], results[..., -1]
@@ -79,7 +80,7 @@ class Paged:
         values = pool.data_ptr() + pool.stride(2) * pool.itemsize
         results = _run(q, pool, values, self._work, window, scale, len(self._partials))
         merged = np.empty((q.shape[0], *results.shape[1:]), np.float32)
-        flash_numba.merge(results, self._partials, self._spans, merged)
+        merge_partials(results, self._partials, self._spans, NO_KEYS, merged)
         return torch.from_numpy(merged)
 
 
@@ -93,10 +94,11 @@ def _run(
 ) -> NDArray:
     """`k` is [pages, page size, ..., kv_heads, width]. The values, with its strides, begin at `values`."""
     (_, heads, dim), (_, page_size, *_, kv_heads, _), strides = q.shape, k.shape, k.stride()
+    assert q.stride(2) == strides[-1] == 1
     shape = heads, kv_heads, dim, page_size, *q.stride()[:2], *strides[:2], strides[-2]
     rest = (_operand(q.dtype, dim), *work, *shape, min(window or NO_WINDOW, NO_WINDOW), float(scale))
     results = np.empty((partials, heads, dim + 1), np.float32)
-    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    threads = min(torch.get_num_threads(), _start_threads())
     with _ONE_AT_A_TIME:
         if numba.get_num_threads() != threads:
             numba.set_num_threads(threads)
@@ -107,17 +109,23 @@ def _run(
 
 
 @cache
+def _start_threads() -> int:
+    """How many numba has."""
+    # numba's own lock is a named semaphore. It starts a helper process, which warns when a rank is killed.
+    parallel._backend_init_process_lock = threading.RLock()
+    threads = torch.get_num_threads()
+    numba.get_num_threads()  # starts them, which changes the setting that numba shares with torch
+    torch.set_num_threads(threads)
+    return numba.config.NUMBA_NUM_THREADS
+
+
+@cache
 def _operand(dtype: torch.dtype, dim: int) -> NDArray:
     """An empty array of the type in which this CPU multiplies such a model's numbers."""
     if dim < vectors.LANES:
         raise NotImplementedError(f"it needs a head size of at least {vectors.LANES}")
     if dtype == torch.float16 and not vectors.LOADS_FLOAT16:
         raise NotImplementedError("this CPU has no instructions for float16")
-    # numba's own lock is a named semaphore. It starts a helper process, which warns when a rank is killed.
-    parallel._backend_init_process_lock = threading.RLock()
-    threads = torch.get_num_threads()
-    numba.get_num_threads()  # starts numba's threads, which changes the setting that it shares with torch
-    torch.set_num_threads(threads)
     # Linux lets a process use AMX once it has asked.
     has_bf16 = torch.cpu._init_amx() if products.HAS_AMX else products.MULTIPLIES_BF16
     return LIKE[dtype if dtype == torch.bfloat16 and has_bf16 and dim >= 2 * vectors.LANES else torch.float32]

@@ -2,10 +2,12 @@
 
 A task is one item of a work list and one KV head. It takes each *row*, one head of one query, through
 its keys a tile at a time: scores, weights in base 2, and weighted values. For many rows it packs the tile.
-numba's cache watches this file alone, so touch it after a change to what it imports.
 """
 
+import inspect
 import math
+import zlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +18,7 @@ from ringattn.attention.backends import in_place, products, vectors
 from ringattn.attention.backends.contract import NO_KEYS
 from ringattn.attention.backends.products import AMX_ROWS, COLUMNS, HAS_AMX, TILE, VECTOR_ROWS
 from ringattn.attention.backends.vectors import CACHE_LINE, LANES, Vector, full, load, store
-from ringattn.ops.addresses import array_at
-from ringattn.ops.pointwise_numba import add_partials
+from ringattn.ops import addresses
 
 NEVER = 2**30  # the position of a key that no query sees
 _PADDING = 2 * TILE
@@ -70,26 +71,37 @@ class _Rows(NamedTuple):
     shifts: NDArray
 
 
-@njit(parallel=True, nogil=True, cache=True)
-def attend(
-    addresses: tuple, q_like: NDArray, kv_like: NDArray, rest: tuple, results: NDArray, threads: int
-) -> None:
-    """Fills `results` [partials, heads, dim + 1]: outputs, then log-sum-exp.
+def _cached_kernel() -> Callable[..., None]:
+    # numba's cache watches only this file, and what the function closes over.
+    parts = (addresses, in_place, products, vectors)
+    version = zlib.crc32("".join(map(inspect.getsource, parts)).encode())
 
-    It takes a `Problem` as the addresses of q, k and v, and the rest of its fields.
-    """
-    started = np.zeros(1, np.int32)
-    for _ in prange(threads):
-        _work(addresses, q_like, kv_like, rest, started, results)
+    @njit(parallel=True, nogil=True, cache=True)
+    def attend(
+        starts: tuple, q_like: NDArray, kv_like: NDArray, rest: tuple, results: NDArray, threads: int
+    ) -> None:
+        """Fills `results` [partials, heads, dim + 1]: outputs, then log-sum-exp.
+
+        It takes a `Problem` as the addresses at which q, k and v start, and the rest of its fields.
+        """
+        _ = version
+        taken = np.zeros(1, np.int32)
+        for _thread in prange(threads):
+            _work(starts, q_like, kv_like, rest, taken, results)
+
+    return attend
+
+
+attend = _cached_kernel()
 
 
 @njit(error_model="numpy")
 def _work(
-    addresses: tuple, q_like: NDArray, kv_like: NDArray, rest: tuple, started: NDArray, results: NDArray
+    starts: tuple, q_like: NDArray, kv_like: NDArray, rest: tuple, taken: NDArray, results: NDArray
 ) -> None:
     """One thread's share: whichever task is next, until none is left."""
-    k, v = array_at(addresses[1], 1, kv_like), array_at(addresses[2], 1, kv_like)
-    problem = Problem(array_at(addresses[0], 1, q_like), k, v, *rest)
+    k, v = addresses.array_at(starts[1], 1, kv_like), addresses.array_at(starts[2], 1, kv_like)
+    problem = Problem(addresses.array_at(starts[0], 1, q_like), k, v, *rest)
     width, operand = -(-problem.dim // COLUMNS) * COLUMNS, problem.operand.dtype
     tile = _Tile(
         width,
@@ -99,7 +111,7 @@ def _work(
         _zeros(AMX_ROWS * TILE, operand),
     )
     products.prepare_products(problem.operand)
-    task = vectors.take_next(started)
+    task = vectors.take_next(taken)
     while task < len(problem.items) * problem.kv_heads:
         item, kv_head = problem.items[task // problem.kv_heads], task % problem.kv_heads
         rows = _start_rows(problem, item[0], item[1], kv_head, width)
@@ -112,7 +124,7 @@ def _work(
         else:
             _attend_packed(problem, rows, tile, count, offsets, positions)
         _finish_rows(problem, rows, kv_head, width, results[item[4] :])
-        task = vectors.take_next(started)
+        task = vectors.take_next(taken)
 
 
 @njit
@@ -189,7 +201,8 @@ def _attend_packed(
 @vectors.inner
 def _pack(problem: Problem, offsets: NDArray, count: int, tile: _Tile) -> None:
     width, dim, in_word = tile.width, problem.dim, 4 // tile.keys.itemsize
-    for key in range(0, count, LANES):
+    # All that the products read, since an earlier task's NaN would count even with a weight of 0.
+    for key in range(0, -(-count // (LANES * in_word)) * LANES * in_word, LANES):
         for step in range(0, dim, LANES * in_word):
             channel = min(step, dim - LANES * in_word)  # the last vector may overlap the one before
             keys = (tile.keys, channel * TILE + key * in_word, TILE * in_word)
@@ -305,15 +318,3 @@ def _finish_rows(problem: Problem, rows: _Rows, kv_head: int, width: int, result
             channel = min(step, dim - LANES)
             store(result, channel, vectors.multiply(load(rows.outputs, row * width + channel), share))
         result[dim] = rows.shifts[row] * math.log(2) + math.log(total) if total else NO_KEYS
-
-
-@njit(nogil=True, cache=True)
-def merge(results: NDArray, partials: NDArray, spans: NDArray, merged: NDArray) -> None:
-    """Each query's partials into `merged` [queries, heads, dim + 1]."""
-    for query in range(len(merged)):
-        own = results[partials[spans[2 * query] : spans[2 * query] + spans[2 * query + 1]]]
-        for head in range(merged.shape[1]):
-            if len(own):
-                add_partials(own[:, head], merged[query, head])
-            else:
-                merged[query, head, :-1], merged[query, head, -1] = 0, NO_KEYS

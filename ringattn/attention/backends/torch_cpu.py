@@ -10,7 +10,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tupl
     out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
         heads_first(q), heads_first(k), heads_first(v), 0.0, causal, scale=scale
     )
-    return out[0].transpose(0, 1), lse[0].T
+    return out[0].transpose(0, 1), lse[0].T.float()
 
 
 def kernel() -> Kernel:
