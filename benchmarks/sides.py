@@ -88,6 +88,7 @@ class Transformers:
             for name, parameter in self.model.named_parameters():
                 parameter.copy_(read(name, ()))
         else:
+            ours.checkpoint.weight_files()  # downloads them
             model = AutoModelForCausalLM.from_pretrained(ours.checkpoint.folder, config=config, **settings)
             self.model = model.to(self.device)
         self.cache = None
