@@ -15,7 +15,7 @@ from ringattn.ops.encoding import SCALE_BYTES
 
 LOGITS_AT_ONCE = 2**23  # elements
 # An allowance for torch, and for CUDA's context or for Python and numba.
-RUNTIME_BYTES = {"cuda": 2 * 2**30, "cpu": 380 * 2**20}
+RUNTIME_BYTES = {"cuda": 2 * 2**30, "cpu": 690 * 2**20}
 
 _DEFAULTS = {"cuda": (8192, 1024), "cpu": (2048, 256)}  # chunk_size and query_threshold
 _CHEAP_TOKENS = {"cuda": 32, "cpu": 8}  # a step of so many takes little longer than a step of one
