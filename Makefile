@@ -19,8 +19,10 @@ lint: install
 
 install: .venv/installed
 
+# pip would compile on one core. Some libraries ship files that are not valid Python, which does no harm.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -qq -j0 .venv/lib || true
 	$(BIN)/python -m compileall -q ringattn
 	touch $@
