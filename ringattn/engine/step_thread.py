@@ -16,7 +16,7 @@ class StepThread:
     def __init__(self) -> None:
         self._home = threading.current_thread()
         self._helper = ThreadPoolExecutor(1, "ringattn-steps")
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # so that the call after an interrupt cannot wait for itself
         self._pending: Future[None] | None = None
 
     def run(self, step: Callable[[], None]) -> None:

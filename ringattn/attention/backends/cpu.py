@@ -1,6 +1,7 @@
 """Dense, sparse and paged attention on CPU, each as a `Problem` for the one numba kernel."""
 
 import threading
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import NamedTuple
 
@@ -21,7 +22,6 @@ from ringattn.ops.pointwise_numba import merge_partials
 
 _TASK_ROWS = 512  # enough to repay the packing of a tile
 _ITEMS_A_THREAD = 2
-_ONE_AT_A_TIME = threading.Lock()  # without OpenMP, numba ends a process in which two threads enter its pool
 
 
 class _Work(NamedTuple):
@@ -99,7 +99,7 @@ def _run(
     rest = (_operand(q.dtype, dim), *work, *shape, min(window or NO_WINDOW, NO_WINDOW), float(scale))
     results = np.empty((partials, heads, dim + 1), np.float32)
     threads = min(torch.get_num_threads(), _start_threads())
-    with _ONE_AT_A_TIME:
+    with _pool_guard():
         if numba.get_num_threads() != threads:
             numba.set_num_threads(threads)
         flash_numba.attend(
@@ -117,6 +117,12 @@ def _start_threads() -> int:
     numba.get_num_threads()  # starts them, which changes the setting that numba shares with torch
     torch.set_num_threads(threads)
     return numba.config.NUMBA_NUM_THREADS
+
+
+@cache
+def _pool_guard() -> AbstractContextManager:
+    """Without OpenMP, numba ends a process in which two threads enter its pool."""
+    return threading.RLock() if numba.threading_layer() == "workqueue" else nullcontext()
 
 
 @cache
