@@ -27,10 +27,7 @@ KINDS = [
     (64, torch.bfloat16, True),
     (16, torch.float32, True),
 ]
-SHARED_MEMORY = {
-    89: 101_376,
-    90: 232_448,
-}  # bytes a block may have, by compute capability; 80 has more than 89
+SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448}  # bytes a block may have, by compute capability
 
 
 @pytest.mark.parametrize("make_kernel", [numba_kernel, lambda *_: paged.plain()], ids=["numba", "torch"])

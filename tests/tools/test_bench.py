@@ -93,6 +93,5 @@ def test_flops_are_those_that_torch_counts(llama, monkeypatch):
 
 def test_the_gpu_check_runs_on_cpu(tmp_path):
     args = [sys.executable, "-m", "benchmarks.gpu_check", "--cpu", "--logs", tmp_path]
-    args += ["--parts", "long_prompt", "ring_share", "kernels"]  # the rest takes too long for every run
     done = subprocess.run(args, cwd=ROOT, env=ENVIRONMENT, capture_output=True, text=True)
     assert done.returncode == 0 and "First token at" in done.stdout, done.stdout
